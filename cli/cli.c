@@ -2,6 +2,7 @@
 
 #include <ctype.h>
 #include <errno.h>
+#include <limits.h>
 #include <math.h>
 #include <stdarg.h>
 #include <stdio.h>
@@ -10,6 +11,7 @@
 #include <strings.h>
 #include <time.h>
 #include <tutti.h>
+#include <unistd.h>
 
 static const char *program = "tutti";
 static const char *subcommand; /* the subcommand's name, once it is known */
@@ -129,6 +131,21 @@ bool cli_is_word(const char *text, const char *word)
     text += strspn(text, CLI_SPACE);
     size_t length = strlen(word);
     return strncasecmp(text, word, length) == 0 && !text[length + strspn(text + length, CLI_SPACE)];
+}
+
+bool cli_abbreviates(const char *text, const char *word)
+{
+    text += strspn(text, CLI_SPACE);
+    size_t length = strcspn(text, CLI_SPACE);
+    return length >= 2 && strncasecmp(text, word, length) == 0 && cli_is_word(text + length, "");
+}
+
+const char *cli_host_name(void)
+{
+    static char name[HOST_NAME_MAX + 1];
+    if (!*name)
+        gethostname(name, sizeof name - 1);
+    return name;
 }
 
 size_t cli_parse_size(const char *what, const char *text)

@@ -36,6 +36,11 @@ size_t cli_parse_size(const char *what, const char *text);
 /* Whether `text` is `word`, apart from letter case and surrounding space. */
 bool cli_is_word(const char *text, const char *word);
 
+/* Whether `text` is `word` or its first two letters or more, apart from letter case and surrounding space. */
+bool cli_abbreviates(const char *text, const char *word);
+
+const char *cli_host_name(void);
+
 /* Replaces each control character, so that a terminal shows the text and does not obey it. Returns `text`. */
 char *cli_make_printable(char *text);
 
@@ -72,7 +77,7 @@ const char *cli_label(const struct tutti_counter *counter, const char *name);
 /* The subcommands. argv[0] is the subcommand's name, and the result is the exit status. */
 int doctor_main(int argc, char **argv);
 int info_main(int argc, char **argv);
-int mpirun_main(int argc, char **argv); /* under the name mpirun or mpiexec */
+int mpirun_main(int argc, char **argv); /* also under the names mpirun and mpiexec */
 int perf_main(int argc, char **argv);   /* argv[0] may also be a program such as all_reduce_perf */
 int plan_main(int argc, char **argv);   /* `tutti info --plan` */
 int run_main(int argc, char **argv);

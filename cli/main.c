@@ -14,6 +14,7 @@ static const struct command {
     const char *summary;
 } commands[] = {
     {"run", run_main, "start the ranks of a job"},
+    {"mpirun", mpirun_main, "the same, with the flags of Open MPI's launcher or Hydra"},
     {"perf", perf_main, "measure a collective, and check its results"},
     {"info", info_main, "show the version, components, topology and settings"},
     {"status", status_main, "ask running jobs what each rank is doing, and who is at fault"},

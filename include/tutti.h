@@ -238,6 +238,10 @@ tutti_status tutti_comm_init_world(tutti_comm **comm);
  * unless tutti_comm_init_world() has found PMI or PMIx. It may return, and the caller should then exit. */
 void tutti_launcher_abort(int status, const char *reason);
 
+/* Which of the job's programs this process is, as in `mpirun a : b`, from 0; or -1 if the launcher does not say. Call
+ * it after tutti_comm_init_world(), and not during another. */
+int tutti_launcher_appnum(void);
+
 /* A TUTTI_SECRET with this prefix was made up by a launcher for a job on one host. It guards that world, and no id. */
 #define TUTTI_MADE_UP_SECRET "made-by-tutti-run:"
 

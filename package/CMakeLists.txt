@@ -44,10 +44,12 @@ if(NOT CMAKE_CROSSCOMPILING AND NOT TUTTI_SANITIZE)
     COMMAND Python3::Interpreter ${CMAKE_CURRENT_SOURCE_DIR}/pages.py man $<TARGET_FILE:tutti_cli> ${page}
     DEPENDS pages.py tutti_cli)
   add_custom_target(man_page ALL DEPENDS ${page})
-  # Only on request: it writes to the source.
-  add_custom_target(settings_page
-    COMMAND Python3::Interpreter ${CMAKE_CURRENT_SOURCE_DIR}/pages.py settings $<TARGET_FILE:tutti_cli>
-            ${PROJECT_SOURCE_DIR}/docs/settings.md)
+  # Only on request: they write to the source.
+  foreach(name settings mpirun)
+    add_custom_target(${name}_page
+      COMMAND Python3::Interpreter ${CMAKE_CURRENT_SOURCE_DIR}/pages.py ${name} $<TARGET_FILE:tutti_cli>
+              ${PROJECT_SOURCE_DIR}/docs/${name}.md)
+  endforeach()
 endif()
 
 if(SKBUILD)

@@ -1,4 +1,4 @@
-"""Writes a reference page from what the command says of itself: pages.py man|settings TUTTI FILE"""
+"""Writes a reference page from what the command says of itself: pages.py man|settings|mpirun TUTTI FILE"""
 
 import json
 import os
@@ -52,6 +52,14 @@ This page is made from the table in `src/base/settings.c`, by `cmake --build bui
 """
 
 
+FLAGS = """
+## Flags
+
+Each takes one dash or two. {levels}
+This part is made from the table in `cli/run/flags.c`, by `cmake --build build --target mpirun_page`.
+{sections}"""
+
+
 def ask(*command: str) -> str:
     """Its output, with every setting at its default."""
     env = {name: value for name, value in os.environ.items() if not name.startswith(("TUTTI_", "NCCL_", "MCCL_"))}
@@ -83,6 +91,26 @@ def settings(tutti: str) -> str:
     return SETTINGS.format(rows="\n".join(rows))
 
 
+def flag_row(names: str, text: str) -> str:
+    *others, last = re.split(r",\s+", names)
+    name, values = re.split(r"(?:[ =](?=[A-Z\[]|\w+\||seq$)|$)", last, maxsplit=1)
+    meaning = "`".join(part if index % 2 else to_markdown(part) for index, part in enumerate(text.split("`")))
+    return f"| {', '.join(f'`{each}`' for each in [*others, name])} | {to_markdown(values)} | {meaning} |\n"
+
+
+def mpirun(tutti: str, page: str) -> str:
+    """The page's own text, and then the flags."""
+    _, about, *sections = ask(tutti, "mpirun", "--help").split("\n\n")
+    tables = [
+        f"\n### {section.partition(':')[0]}\n\n| flag | value | meaning |\n| --- | --- | --- |\n"
+        + "".join(flag_row(*row) for row in re.findall(r"(?s)\n  (-.*?)\n      ([^\n]*)", section))
+        for section in sections
+    ]
+    return page.partition("\n## Flags\n")[0] + FLAGS.format(levels=about.splitlines()[-1], sections="".join(tables))
+
+
 if __name__ == "__main__":
     page, program, file = sys.argv[1:]
-    Path(file).write_text({"man": man, "settings": settings}[page](program))
+    path = Path(file)
+    writers = {"man": man, "settings": settings}
+    path.write_text(mpirun(program, path.read_text()) if page == "mpirun" else writers[page](program))

@@ -16,7 +16,7 @@ import pytest
 
 # Whatever tells a rank how it was started or set up must come from the test alone.
 INHERITED = ("TUTTI_", "SLURM_", "PMI_", "PMIX_", "OMPI_", "MASTER_", "LOCAL_RANK", "LOCAL_WORLD_", "RANK", "WORLD_")
-INHERITED += ("NCCL_", "MCCL_", "JAX_", "MPITRAMPOLINE_")
+INHERITED += ("NCCL_", "MCCL_", "JAX_", "MPITRAMPOLINE_", "MPIEXEC_", "MPI_LOCAL", "HYDRA_")
 FEWEST_CASES = 3  # of one test, in a sample
 NO_GPUS = {"CUDA_VISIBLE_DEVICES": ""}
 

@@ -606,7 +606,7 @@ def hand_over(launch, tmp_path):
     ],
 )
 def test_hostfile_formats(build, hand_over, text):
-    command = f"-genvall -n 3 {build}/bin/tutti run --as=mpi program"
+    command = f"-n 3 {build}/bin/tutti run --as=mpi program"
     assert hand_over("mpiexec.hydra", text).stdout == f"a:2\nb.example:1\n{command}\n"
 
 

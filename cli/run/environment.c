@@ -67,6 +67,38 @@ bool environment_has_launcher(void)
            (is_set("RANK") && is_set("WORLD_SIZE"));
 }
 
+/* Its value is NAME=VALUE for each, with spaces between them. */
+#define ADDED "TUTTI_ADDED_VARIABLES"
+
+static bool has_value(const char *name, const char *value)
+{
+    const char *current = getenv(name);
+    return current && strcmp(current, value) == 0;
+}
+
+void environment_add(const char *name, const char *value)
+{
+    if (has_value(name, value))
+        return;
+    char *list = is_set(ADDED) ? cli_format("%s %s=%s", getenv(ADDED), name, value) : cli_format("%s=%s", name, value);
+    environment_set(ADDED, list);
+    environment_set(name, value);
+    free(list);
+}
+
+/* A variable with another value has since been set by the user, or by another launcher. */
+void environment_clear_added(void)
+{
+    char *list = cli_format("%s", is_set(ADDED) ? getenv(ADDED) : "");
+    for (char *rest = list, *value; (value = strsep(&rest, " "));) {
+        const char *name = strsep(&value, "=");
+        if (value && has_value(name, value))
+            unsetenv(name);
+    }
+    free(list);
+    unsetenv(ADDED);
+}
+
 void environment_clear_rank(void)
 {
     static const char *const names[] = {"RANK",       "WORLD_SIZE",      "LOCAL_RANK",       "LOCAL_WORLD_SIZE",
@@ -76,6 +108,7 @@ void environment_clear_rank(void)
         unsetenv("TUTTI_SECRET");
     for (size_t i = 0; i < CLI_COUNT(names); i++)
         unsetenv(names[i]);
+    environment_clear_added();
 }
 
 /* The socket stays open and never listens, so the kernel gives its port to nobody else while a rank can still bind it
@@ -118,12 +151,13 @@ static void raise_descriptor_limit(int ranks, int world_size)
     setrlimit(RLIMIT_NOFILE, &limit);
 }
 
-/* Records the PMI variables that this process inherited. If a rank's library sees other values, the rank has started a
- * launcher of its own. */
-static void record_outer_launcher(void)
+/* If a rank's library sees other values than these, the rank has started a launcher of its own. Under mpirun, that
+ * launcher may give the same rank and size, but not the same descriptor. */
+void environment_record_launcher(void)
 {
     const char *rank = getenv("PMI_RANK"), *size = getenv("PMI_SIZE"), *job = getenv("PMIX_NAMESPACE");
-    char *note = cli_format("%s/%s/%s", rank ? rank : "", size ? size : "", job ? job : "");
+    const char *fd = is_set("PMI_SIZE") ? getenv("PMI_FD") : NULL;
+    char *note = cli_format("%s/%s/%s/%s", rank ? rank : "", size ? size : "", job ? job : "", fd ? fd : "");
     environment_set("TUTTI_OUTER_LAUNCHER", note);
     free(note);
 }
@@ -133,7 +167,6 @@ void environment_set_job(const struct options *options)
     int ranks = options_total_ranks(options);
     raise_descriptor_limit(ranks, ranks * options->nodes);
     environment_clear_rank();
-    record_outer_launcher();
     environment_set_number("WORLD_SIZE", ranks * options->nodes);
     environment_set_number("LOCAL_WORLD_SIZE", ranks);
     environment_set_number("GROUP_RANK", options->node_rank);

@@ -56,7 +56,7 @@ static void allow_asan_after_preload(void)
  * would refuse Tutti's, so only JAX's is given it. */
 static void offer_to_trampoline(void)
 {
-    if (!jax_wants_mpi())
+    if (!variables_are_for_jax())
         return;
     char *folder = folder_of("mpi"), *path = cli_format("%s/libtutti_trampoline.so.2", folder);
     environment_set_default("MPITRAMPOLINE_LIB", path);

@@ -1,16 +1,15 @@
 /* Reads a hostfile, in Hydra's format or Open MPI's. */
 #include "hostfile.h"
 
+#include "text_file.h"
+
 #include <ctype.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <tutti.h>
-#include <unistd.h>
 
-enum { MAX_HOSTS = 16384, MAX_LINE = 4096, MAX_NAME = 255 };
-
-#define SPACES " \t\v\f"
+enum { MAX_HOSTS = 16384, MAX_NAME = 255 };
 
 static const struct key_name {
     const char *name; /* with '_' where either that or '-' may be written */
@@ -24,8 +23,9 @@ static const struct key_name {
 
 /* All of this lasts until exec. */
 static struct host *hosts;
-static int host_count;
-static char where[512]; /* "FILE:LINE", for messages */
+static struct host_line *lines;
+static int host_count, line_count;
+static char where[512]; /* "FILE:LINE" or a flag, for messages */
 
 /* Rejects shell metacharacters and a leading dash, since these words reach the command line of ssh, and from there a
  * shell. */
@@ -54,22 +54,6 @@ static void set_value(struct host *host, enum key key, const char *value)
     host->values[key] = value;
 }
 
-/* Cuts the next word off `*rest`. Spaces around '=' and ':' do not separate words. */
-static char *next_word(char **rest)
-{
-    char *word = *rest + strspn(*rest, SPACES), *from = word, *to = word;
-    while (*from) {
-        char *next = from + strspn(from, SPACES);
-        if (next > from && (!*next || !(strchr("=:", *next) || strchr("=:", to[-1]))))
-            break;
-        *to++ = *next;
-        from = next + 1;
-    }
-    *rest = from + (*from != '\0');
-    *to = '\0';
-    return *word ? word : NULL;
-}
-
 static void parse_setting(struct host *host, char *word)
 {
     char *value = word, *name = strsep(&value, "=");
@@ -87,16 +71,28 @@ static void parse_setting(struct host *host, char *word)
     cli_usage_error("%s: unknown setting '%s'; there are slots, max_slots, user, port, ifhn and binding", where, name);
 }
 
-/* Lines for one host add up, since Open MPI refuses to be given a host's slots twice. */
-static void add_host(const struct host *line)
+static struct host *find_host(const char *name)
 {
+    if (!hosts)
+        hosts = cli_alloc(MAX_HOSTS, sizeof *hosts);
     struct host *host = hosts;
-    while (host < hosts + host_count && strcasecmp(host->name, line->name) != 0)
+    while (host < hosts + host_count && strcasecmp(host->name, name) != 0)
         host++;
     if (host == hosts + MAX_HOSTS)
         cli_usage_error("%s: too many hosts: the limit is %d", where, MAX_HOSTS);
     if (host == hosts + host_count)
-        hosts[host_count++].name = cli_format("%s", line->name);
+        hosts[host_count++].name = cli_format("%s", name);
+    return host;
+}
+
+/* Lines for one host add up, since Open MPI refuses to be given a host's slots twice. */
+static void add_host(const struct host *line)
+{
+    struct host *host = find_host(line->name);
+    if (line_count == TUTTI_MAX_RANKS)
+        cli_usage_error("%s: too many lines: the limit is %d", where, TUTTI_MAX_RANKS);
+    lines = cli_realloc(lines, (size_t)line_count + 1, sizeof *lines);
+    lines[line_count++] = (struct host_line){(int)(host - hosts), line->slots};
     host->slots += line->slots;
     host->max_slots += line->max_slots;
     if (host->slots > TUTTI_MAX_HOST_RANKS)
@@ -111,7 +107,7 @@ static void add_host(const struct host *line)
 /* [USER@]HOST[:SLOTS] [KEY=VALUE]... */
 static void parse_line(char *rest)
 {
-    char *name = next_word(&rest);
+    char *name = text_file_word(&rest, "=:");
     if (!name)
         return;
     struct host host = {0};
@@ -121,7 +117,7 @@ static void parse_line(char *rest)
         cli_usage_error("%s: '%s' is not HOST or HOST:SLOTS; give an IPv6 host by its name", where, name);
     host.name = check_word("host name", strsep(&name, ":"), "-_.");
     host.values[SLOTS] = name;
-    for (char *word; (word = next_word(&rest));)
+    for (char *word; (word = text_file_word(&rest, "=:"));)
         parse_setting(&host, word);
 
     if (host.values[PORT])
@@ -133,77 +129,55 @@ static void parse_line(char *rest)
     add_host(&host);
 }
 
-/* Reads one line without its comments, which are #, // and C's own. Returns false at the end of the file. */
-static bool read_line(FILE *file, char *line, bool *in_comment)
+void hostfile_read(const char *path)
 {
-    size_t length = 0;
-    int byte, previous = 0;
-    for (bool skip = false; (byte = getc(file)) != EOF && byte != '\n' && byte != '\r'; previous = byte) {
-        if (byte == '\0')
-            cli_usage_error("%s: this is not plain text; save it as ASCII or UTF-8", where);
-        if (length == MAX_LINE)
-            cli_usage_error("%s: the line is longer than %d bytes", where, MAX_LINE);
-        bool opens = !skip && !*in_comment && previous == '/' && (byte == '*' || byte == '/');
-        bool closes = *in_comment && previous == '*' && byte == '/';
-        if (opens)
-            line[length - 1] = ' ';
-        skip |= (opens && byte == '/') || (!*in_comment && byte == '#');
-        *in_comment |= opens && byte == '*';
-        line[length++] = (char)(skip || *in_comment ? ' ' : byte);
-        *in_comment &= !closes;
-        if (opens || closes)
-            byte = 0;
+    struct text_file file = {"hostfile", path, .has_c_comments = true};
+    int before = line_count;
+    for (char *line; (line = text_file_next(&file));) {
+        memcpy(where, file.where, sizeof where);
+        parse_line(line);
     }
-    int next = byte == '\r' ? getc(file) : '\n';
-    if (next != '\n')
-        ungetc(next, file);
-    line[length] = '\0';
-    return byte != EOF || length > 0;
+    if (line_count == before)
+        cli_usage_error("%s names no host", path);
 }
 
-static void read_hosts(const struct options *options)
+void hostfile_read_list(const char *flag, const char *list)
 {
-    const char *path = options->hostfile;
-    static const char byte_order_mark[] = "\xef\xbb\xbf";
-    char line[MAX_LINE + 1];
-    bool in_comment = false;
-    FILE *file = fopen(path, "re");
-    hosts = cli_alloc(MAX_HOSTS, sizeof *hosts);
-    for (int number = 1; file; number++) {
-        snprintf(where, sizeof where, "%.400s:%d", path, number);
-        if (!read_line(file, line, &in_comment))
-            break;
-        parse_line(strncmp(line, byte_order_mark, 3) == 0 ? line + 3 : line);
-    }
-    if (!file || ferror(file))
-        cli_usage_error("cannot read the hostfile '%s': %m", path);
-    fclose(file);
-    if (in_comment)
-        cli_usage_error("%s: a comment is not closed", path);
-    if (!host_count)
-        cli_usage_error("%s names no host", path);
-    for (int i = 0; i < host_count && options->host_slots; i++) {
-        hosts[i].slots = options->host_slots;
+    char *copy = cli_format("%s", list), *rest = copy;
+    int before = line_count;
+    snprintf(where, sizeof where, "%s", flag);
+    while (rest)
+        parse_line(strsep(&rest, ",\r\n"));
+    free(copy);
+    if (line_count == before)
+        cli_usage_error("%s names no host", flag);
+}
+
+int hostfile_index(const char *place, const char *name)
+{
+    snprintf(where, sizeof where, "%s", place);
+    const char *at = strchr(name, '@');
+    struct host *host = find_host(check_word("host name", at ? at + 1 : name, "-_."));
+    if (at && !host->values[USER])
+        host->values[USER] = check_word("user", cli_format("%.*s", (int)(at - name), name), "-_.");
+    return (int)(host - hosts);
+}
+
+void hostfile_set_slots(int slots)
+{
+    for (int i = 0; i < host_count; i++) {
+        hosts[i].slots = slots;
         hosts[i].max_slots = 0;
     }
 }
 
-struct hosts hostfile_read(const struct options *options)
+struct hosts hostfile_hosts(void)
 {
-    if (!hosts)
-        read_hosts(options);
-    return (struct hosts){hosts, hosts + host_count};
+    return (struct hosts){hosts, host_count, lines, line_count};
 }
 
-int hostfile_local_slots(const struct options *options)
+bool hostfile_is_this_host(const struct host *host)
 {
-    char own[MAX_NAME + 1] = "";
-    gethostname(own, MAX_NAME);
-    read_hosts(options);
-    int slots = 0;
-    for (const struct host *host = hosts; host < hosts + host_count; slots += host++->slots)
-        if (strcasecmp(host->name, own) != 0 && strcasecmp(host->name, "localhost") != 0 &&
-            strcmp(host->name, "127.0.0.1") != 0)
-            return 0;
-    return slots;
+    return strcasecmp(host->name, cli_host_name()) == 0 || strcasecmp(host->name, "localhost") == 0 ||
+           strcmp(host->name, "127.0.0.1") == 0;
 }

@@ -1,4 +1,4 @@
-/* The hosts that a hostfile names. */
+/* The list of hosts, from hostfiles and flags. */
 #ifndef TUTTI_HOSTFILE_H
 #define TUTTI_HOSTFILE_H
 
@@ -12,11 +12,25 @@ struct host {
     const char *values[KEY_COUNT];
 };
 
-struct hosts {
-    const struct host *first, *end;
+struct host_line {
+    int host, slots;
 };
 
-/* Exits on a mistake. It reads the file only once, since that may be a pipe. */
-struct hosts hostfile_read(const struct options *options);
+/* Each host once, and each line that named one. */
+struct hosts {
+    const struct host *items;
+    int count;
+    const struct host_line *lines;
+    int line_count;
+};
+
+/* These add to the list, and exit on a mistake. */
+void hostfile_read(const char *path);
+void hostfile_read_list(const char *flag, const char *list); /* with commas for newlines */
+int hostfile_index(const char *place, const char *name);     /* a new host gets no slots; `place` is for messages */
+
+void hostfile_set_slots(int slots); /* of every host */
+struct hosts hostfile_hosts(void);
+bool hostfile_is_this_host(const struct host *host);
 
 #endif

@@ -36,12 +36,12 @@ struct rank {
 
 struct job {
     const struct options *options;
-    const struct cores *cores;
+    const struct plan *plan;
     struct launcher launcher;
     struct rank *ranks;
     int rank_count, running;
     bool has_children;
-    long long terminate_at, kill_at;
+    long long limit_at, terminate_at, kill_at;
     bool waits_for_ranks; /* at kill_at, a rank that still runs is reported instead of killed */
     int signal;           /* the signal that asked the job to end, or 0 */
     long long signalled_at;
@@ -85,7 +85,8 @@ static void exec_rank(const struct job *job, const struct rank *rank, const int 
     for (int fd = STDIN_FILENO; fd <= STDERR_FILENO; fd++)
         dup2(standard[fd], fd);
     if (mask)
-        sched_setaffinity(0, sizeof *job->cores->masks, mask); /* where a sandbox forbids it, the rank runs unbound */
+        sched_setaffinity(0, PLAN_MASK_SETS * sizeof *mask,
+                          mask); /* where a sandbox forbids it, the rank runs unbound */
     sigprocmask(SIG_SETMASK, &job->launcher.original_mask, NULL);
     execvp(rank->program->argv[0], rank->program->argv);
 }
@@ -93,8 +94,8 @@ static void exec_rank(const struct job *job, const struct rank *rank, const int 
 /* Returns exec's errno, or 0. If there is no child at all, rank->running stays false and errno says why. */
 static int fork_rank(struct job *job, struct rank *rank, const int *standard)
 {
-    cpu_set_t mask[CORES_MASK_SETS];
-    bool bound = cores_place(job->cores, job->options->binding, (int)(rank - job->ranks), job->rank_count, mask);
+    cpu_set_t mask[PLAN_MASK_SETS];
+    bool bound = plan_mask(job->plan, (int)(rank - job->ranks), mask);
     int report[2], error = 0;
     if (pipe2(report, O_CLOEXEC) != 0)
         return 0;
@@ -119,17 +120,20 @@ static int fork_rank(struct job *job, struct rank *rank, const int *standard)
 /* A rank that cannot start ends the job at once, whatever the options. */
 static void start_rank(struct job *job, struct rank *rank)
 {
-    environment_set_number("RANK", rank->number);
-    environment_set_number("LOCAL_RANK", (int)(rank - job->ranks));
-    jax_set_rank(job->options);
+    struct seat seat = {rank->number, job->rank_count * job->options->nodes, (int)(rank - job->ranks), job->rank_count};
+    environment_set_number("RANK", seat.rank);
+    environment_set_number("LOCAL_RANK", seat.local_rank);
+    environment_set_number("TUTTI_APPNUM", (int)(rank->program - job->options->programs));
+    variables_set(job->options, seat, true);
     unsetenv("TUTTI_RESPAWNED");
     if (rank->respawns)
         environment_set_number("TUTTI_RESPAWNED", rank->respawns);
 
+    bool has_input = rank->number == job->options->input_rank;
     int standard[] = {
-        rank->number == 0 ? fcntl(STDIN_FILENO, F_DUPFD_CLOEXEC, 0) : open("/dev/null", O_RDONLY | O_CLOEXEC),
-        output_open(STDOUT_FILENO, rank->number, rank->number == 0),
-        output_open(STDERR_FILENO, rank->number, rank->number == 0),
+        has_input ? fcntl(STDIN_FILENO, F_DUPFD_CLOEXEC, 0) : open("/dev/null", O_RDONLY | O_CLOEXEC),
+        output_open(STDOUT_FILENO, rank->number, has_input),
+        output_open(STDERR_FILENO, rank->number, has_input),
     };
     int exec_error = standard[0] < 0 || standard[1] < 0 || standard[2] < 0 ? 0 : fork_rank(job, rank, standard);
     if (exec_error) {
@@ -337,9 +341,24 @@ static bool any_rank_runs(struct job *job)
     return rank < end;
 }
 
+static void on_time_limit(struct job *job)
+{
+    job->limit_at = NEVER;
+    if (!job->running || (job->kill_at != NEVER && !job->waits_for_ranks)) /* it is about to end anyway */
+        return;
+    time_limit_report(output_note);
+    job->status = TIME_LIMIT_STATUS;
+    snprintf(job->summary, sizeof job->summary, "the job has reached its time limit of %d s", job->options->time_limit);
+    job->terminate_at = cli_now_ms();
+    job->kill_at = job->terminate_at + (job->options->grace ? job->options->grace * 1000LL : LINGER_MS);
+    job->waits_for_ranks = false;
+}
+
 static void supervise(struct job *job)
 {
     while (job->has_children && !is_orphaned(job)) {
+        if (cli_now_ms() >= job->limit_at)
+            on_time_limit(job);
         long long now = cli_now_ms();
         if (!job->running && !job->signal && job->kill_at > now + LINGER_MS)
             job->kill_at = now + LINGER_MS; /* a rank's `tee` may still be writing */
@@ -352,7 +371,9 @@ static void supervise(struct job *job)
             signal_ranks(job, SIGTERM, false);
             signal_ranks(job, SIGCONT, false);
         }
-        wait_for_event(job, (job->terminate_at < job->kill_at ? job->terminate_at : job->kill_at) - now);
+        long long next = job->terminate_at < job->kill_at ? job->terminate_at : job->kill_at;
+        next = job->limit_at < next ? job->limit_at : next;
+        wait_for_event(job, next > now ? next - now : 0);
     }
     if (job->running && job->signal && !job->status) {
         const struct rank *rank = job->ranks;
@@ -401,12 +422,13 @@ static int finish(const struct job *job)
     return job->status || written ? job->status : CLI_FAILURE;
 }
 
-int job_run(const struct options *options, const struct cores *cores)
+int job_run(const struct options *options, const struct plan *plan)
 {
-    struct job job = {.options = options, .cores = cores, .terminate_at = NEVER, .kill_at = NEVER};
+    struct job job = {.options = options, .plan = plan, .terminate_at = NEVER, .kill_at = NEVER};
     job.rank_count = options_total_ranks(options);
+    job.limit_at = options->time_limit ? cli_now_ms() + options->time_limit * 1000LL : NEVER;
     launcher_start_keeper(&job.launcher);
-    output_start(job.rank_count, options->tag);
+    output_start(&options->style, job.rank_count, job.rank_count * options->nodes);
 
     struct rank *rank = job.ranks = cli_alloc((size_t)job.rank_count, sizeof *job.ranks);
     int number = options->node_rank * job.rank_count;
@@ -414,7 +436,7 @@ int job_run(const struct options *options, const struct cores *cores)
         for (int copy = 0; copy < options->programs[i].ranks && !job.status && !is_orphaned(&job); copy++, rank++) {
             rank->program = &options->programs[i];
             rank->number = number++;
-            rank->at_terminal = rank->number == 0 && isatty(STDIN_FILENO) && job.launcher.group > 0;
+            rank->at_terminal = rank->number == options->input_rank && isatty(STDIN_FILENO) && job.launcher.group > 0;
             start_rank(&job, rank);
         }
     }

@@ -3,6 +3,7 @@
 #include "run.h"
 
 #include <dirent.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/prctl.h>
@@ -31,6 +32,19 @@ static pid_t kill_children(void)
     }
     closedir(processes);
     return found;
+}
+
+pid_t launcher_parent_of(pid_t process)
+{
+    char *path = cli_format("/proc/%d/status", process), line[256];
+    FILE *status = fopen(path, "re");
+    pid_t parent = 0;
+    while (status && !parent && fgets(line, sizeof line, status))
+        parent = strncmp(line, "PPid:", 5) == 0 ? (pid_t)strtol(line + 5, NULL, 10) : 0;
+    if (status)
+        fclose(status);
+    free(path);
+    return parent;
 }
 
 void launcher_kill_descendants(void)

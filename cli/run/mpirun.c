@@ -1,294 +1,354 @@
-/* `mpirun` and `mpiexec`: turns the everyday flags of MPICH's and Open MPI's launchers into those of `tutti run`. */
-#include "run.h"
+/* `mpirun` and `mpiexec`: reads the command line of Open MPI's launcher or Hydra, and runs the job as `tutti run` does.
+ */
+#include "mpirun.h"
 
-#include <stdio.h>
+#include "hostfile.h"
+#include "text_file.h"
+
 #include <stdlib.h>
 #include <string.h>
-#include <sys/mman.h>
 #include <tutti.h>
 #include <unistd.h>
 
-enum action {
-    RANKS,
-    PER_HOST,
-    HOSTS,
-    HOSTFILE,
-    EXPORT,
-    SET_ALL,
-    SET,
-    FOLDER,
-    BIND,
-    MAP,
-    INTERFACE,
-    MCA,
-    WITH_FT,
-    RECOVERY,
-    TAG,
-    AS,
-    KEEP_MPI,
-    IGNORE,
-    VERSION,
-    HELP
+enum { MAX_PROGRAMS = 16384 };
+
+/* What only mpirun knows of a program. */
+struct context {
+    struct cli_words settings, command;
+    char *folder, *search_path;
 };
 
-/* Each takes one dash or two. A row with no help is another name for the row above. */
-static const struct flag {
-    const char *name;
-    enum action action;
-    int value_count;
-    const char *values, *help;
-} flags[] = {
-    {"-n", RANKS, 1, "N", "ranks of this program (default: one a core, or one for each slot of the hosts)"},
-    {"-np", RANKS, 1, "N", NULL},
-    {"-c", RANKS, 1, "N", NULL},
-    {"-ppn", PER_HOST, 1, "N", "slots on each host"},
-    {"-N", PER_HOST, 1, "N", NULL},
-    {"-npernode", PER_HOST, 1, "N", NULL},
-    {"-host", HOSTS, 1, "HOST[:SLOTS],...", "where to run"},
-    {"-hosts", HOSTS, 1, "HOST[:SLOTS],...", NULL},
-    {"-H", HOSTS, 1, "HOST[:SLOTS],...", NULL},
-    {"-hostfile", HOSTFILE, 1, "FILE", "the same, from a file"},
-    {"-machinefile", HOSTFILE, 1, "FILE", NULL},
-    {"-f", HOSTFILE, 1, "FILE", NULL},
-    {"-x", EXPORT, 1, "NAME[=VALUE]", "give all ranks this variable"},
-    {"-genv", SET_ALL, 2, "NAME VALUE", "the same"},
-    {"-env", SET, 2, "NAME VALUE", "the same, for this program"},
-    {"-wdir", FOLDER, 1, "FOLDER", "where this program starts"},
-    {"-wd", FOLDER, 1, "FOLDER", NULL},
-    {"--bind-to", BIND, 1, "WHAT",
-     "none, core or hwthread; a larger part gives the default, which shares the cores out"},
-    {"--map-by", MAP, 1, "POLICY", "ppr:N:node is -ppn N; with any other, hosts are filled in order"},
-    {"-iface", INTERFACE, 1, "NAME", "the network interface to use"},
-    {"--mca", MCA, 2, "NAME VALUE",
-     "btl_tcp_if_include and btl_tcp_if_exclude choose interfaces, and mpi_ft_enable is --with-ft; others have no "
-     "effect"},
-    {"--gmca", MCA, 2, "NAME VALUE", NULL},
-    {"--with-ft", WITH_FT, 1, "ulfm|no", "let the program go on, and succeed, after a rank is killed"},
-    {"-disable-auto-cleanup", RECOVERY, 0, "", "the same as --with-ft ulfm"},
-    {"--enable-recovery", RECOVERY, 0, "", NULL},
-    {"--tag-output", TAG, 0, "", "start each line of output with its rank"},
-    {"-prepend-rank", TAG, 0, "", NULL},
-    {"-l", TAG, 0, "", NULL},
-    {"--as", AS, 1, "LIBRARY", "swap Tutti in for nccl, mccl or gloo too, as `tutti run --as` does"},
-    {"--keep-mpi", KEEP_MPI, 0, "", "leave a prebuilt program the MPI that it was built with"},
-    {"--oversubscribe", IGNORE, 0, "", "have no effect: they ask for what is always so"},
-    {"--allow-run-as-root", IGNORE, 0, "", NULL},
-    {"-genvall", IGNORE, 0, "", NULL},
-    {"-envall", IGNORE, 0, "", NULL},
-    {"--version", VERSION, 0, "", "show the version"},
-    {"-V", VERSION, 0, "", NULL},
-    {"--help", HELP, 0, "", "show this help"},
-    {"-h", HELP, 0, "", NULL},
-};
+static struct options options = {.nodes = 1, .is_mpirun = true};
+static struct context *contexts;
+static struct layout layout;
+static struct cli_words kept; /* words that the options point into */
+static const char *default_hostfile, *program_file;
+static bool has_host_list, has_hostfile, has_time_limit, shows_hosts;
 
-/* All of this lasts until the job ends. */
-static struct cli_words command, forwarded;
-static char *host_list, *hostfile;
-static int per_host;
-
-/* What applies to one program. */
-static struct cli_words settings;
-static char *folder;
-
-static _Noreturn void print_help(void)
+static char *keep(char *word)
 {
-    puts("Usage: mpirun [OPTION...] PROGRAM [ARGUMENT...] [: [OPTION...] PROGRAM [ARGUMENT...]]...\n\n"
-         "Starts the ranks of a job on Tutti, as `tutti run` does.\n\nOptions:");
-    for (const struct flag *flag = flags; flag < flags + CLI_COUNT(flags);) {
-        const struct flag *first = flag;
-        do
-            printf("%s%s", flag == first ? "  " : ", ", flag->name);
-        while (++flag < flags + CLI_COUNT(flags) && !flag->help);
-        printf("%s%s\n      %s\n", first->value_count ? " " : "", first->values, first->help);
+    cli_words_add(&kept, word);
+    return word;
+}
+
+/* ---- Flags ---- */
+
+static void apply(const struct use *use);
+static char **parse_flag(char **words);
+
+/* Applies a word in the value of --mca, --output or the like. One that takes no value may still be given as false. */
+static void apply_word(const struct flag *flag, const char *name, char *value)
+{
+    bool takes_value = flags_value_count(flag) > 0;
+    if (takes_value && (!value || !*value))
+        cli_usage_error("%s needs %s", name, flag->values);
+    bool is_off = !takes_value && value && (cli_is_word(value, "0") || *value == 'f' || *value == 'F');
+    if (!is_off || flag->action == REFUSE)
+        apply(&(struct use){flag, name, takes_value ? value : "", ""});
+}
+
+static void apply_words(const struct use *use)
+{
+    for (char *rest = use->value, *value; (value = strsep(&rest, ","));) {
+        char *qualifiers = value + strcspn(value, ":="); /* after a word with no value, they are more words */
+        if (*qualifiers == ':') {
+            *qualifiers = '\0';
+            apply_words(&(struct use){use->flag, use->name, qualifiers + 1, ""});
+        }
+        const char *word = strsep(&value, "=");
+        const struct flag *flag = flags_find_word(use->flag, word);
+        if (!flag)
+            cli_usage_error("%s has no '%s'; see 'mpirun --help'", use->name, word);
+        apply_word(flag, keep(cli_format("%s %s", use->name, word)), value);
     }
-    exit(0);
 }
 
-/* Exports NAME=VALUE, or NAME with its current value, to all ranks. */
-static void export(char *setting)
+static void pass_to_launcher(enum dialect dialect, const struct use *use)
 {
-    size_t length = strcspn(setting, "=");
-    if (!length || (setting[length] && putenv(setting) != 0))
-        cli_usage_error("'%s' does not name a variable", setting);
-    cli_words_add(&forwarded, cli_format("%.*s", (int)length, setting));
+    struct cli_words *words = &options.launcher_flags[dialect];
+    if (*use->name != '-')
+        cli_words_add(words, "--mca");
+    cli_words_add(words, use->name);
+    if (*use->value)
+        cli_words_add(words, use->value);
 }
 
-static void choose_interfaces(const char *name, const char *list, bool excludes)
+static void report_pid(const char *path)
 {
-    if (strchr(list, '/'))
-        cli_usage_error("%s takes the names of interfaces, not a subnet such as '%s'", name, list);
-    export(cli_format("TUTTI_SOCKET_IFNAME=%s=%s", excludes ? "^" : "", list));
+    FILE *file = strcmp(path, "-") == 0 ? stdout : strcmp(path, "+") == 0 ? stderr : fopen(path, "we");
+    if (!file || fprintf(file, "%d\n", getpid()) < 0 || fflush(file) != 0)
+        cli_fail("--report-pid %s: %m", path);
+    if (file != stdout && file != stderr)
+        fclose(file);
 }
 
-static bool starts_with(const char *text, const char *word)
+static int parse_input(const char *text)
 {
-    return strncasecmp(text, word, strlen(word)) == 0;
+    if (cli_is_word(text, "all"))
+        cli_usage_error("--stdin all is not supported: let each rank open the file, as in sh -c 'exec PROGRAM <FILE'");
+    return cli_is_word(text, "none") ? NO_RANK : (int)cli_parse_integer("--stdin", text, 0, TUTTI_MAX_RANKS - 1);
 }
 
-static void choose_binding(const char *what)
+static int parse_sort(const struct use *use)
 {
-    if (starts_with(what, "none"))
-        cli_words_add(&command, "--bind=none");
-    else if (starts_with(what, "core") || starts_with(what, "hwthread"))
-        cli_words_add(&command, "--bind=core");
-    else if (!starts_with(what, "socket") && !starts_with(what, "package") && !starts_with(what, "numa"))
-        cli_usage_error("--bind-to must be none, hwthread, core, socket, package or numa, not '%s'", what);
+    if (!cli_is_word(use->value, "ascending") && !cli_is_word(use->value, "descending"))
+        cli_usage_error("%s must be ascending or descending, not '%s'", use->name, use->value);
+    return cli_is_word(use->value, "ascending") ? 1 : -1;
 }
 
-static void choose_mapping(const char *policy)
+static void apply_to_job(const struct use *use, struct program *program, struct context *context)
 {
-    size_t digits = starts_with(policy, "ppr:") ? strcspn(policy + 4, ":") : 0;
-    if (digits && starts_with(policy + 4 + digits, ":node"))
-        per_host = (int)cli_parse_integer("ppr", cli_format("%.*s", (int)digits, policy + 4), 1, TUTTI_MAX_HOST_RANKS);
-    else if (*policy != ':' && !starts_with(policy, "slot") && !starts_with(policy, "core"))
-        cli_error("--map-by %s has no effect: ranks fill the hosts, and then the cores, in order", policy);
-}
-
-static void apply(const struct flag *flag, char *value, bool has_second, const char *second)
-{
-    switch (flag->action) {
-    case RANKS:
-        cli_words_add(&command, cli_format("-n=%lld", cli_parse_integer(flag->name, value, 1, TUTTI_MAX_RANKS)));
-        break;
-    case PER_HOST: per_host = (int)cli_parse_integer(flag->name, value, 1, TUTTI_MAX_HOST_RANKS); break;
-    case HOSTS: host_list = host_list ? cli_format("%s,%s", host_list, value) : value; break;
-    case HOSTFILE:
-        if (!(hostfile = realpath(value, NULL))) /* before -wdir has its effect */
-            hostfile = value;
-        break;
-    case EXPORT: export(value); break;
-    case SET_ALL: export(has_second ? cli_format("%s=%s", value, second) : value); break;
-    case SET: cli_words_add(&settings, has_second ? cli_format("%s=%s", value, second) : value); break;
-    case FOLDER: folder = value; break;
-    case BIND: choose_binding(value); break;
-    case MAP: choose_mapping(value); break;
-    case INTERFACE: choose_interfaces(flag->name, value, false); break;
+    const char *name = use->name;
+    char *value = use->value;
+    const struct flag *parameter;
+    switch (use->flag->action) {
+    case SAME_AS: parse_flag((char *[]){keep(flags_substitute(use->flag, value)), NULL}); break;
+    case SUBFLAGS: apply_words(use); break;
     case MCA:
-        if (strcmp(value, "btl_tcp_if_include") == 0 || strcmp(value, "btl_tcp_if_exclude") == 0)
-            choose_interfaces(value, second, strstr(value, "exclude"));
-        else if (strcmp(value, "mpi_ft_enable") == 0)
-            cli_words_add(&command, cli_format("--with-ft=%s", second));
+        if ((parameter = flags_find_word(use->flag, value)))
+            apply_word(parameter, value, use->second);
         break;
-    case WITH_FT: cli_words_add(&command, cli_format("--with-ft=%s", value)); break;
-    case RECOVERY: cli_words_add(&command, "--with-ft=ulfm"); break;
-    case TAG: cli_words_add(&command, "--tag"); break;
-    case AS: cli_words_add(&command, cli_format("--as=%s", value)); break;
-    case KEEP_MPI: cli_words_add(&command, "--keep-mpi"); break;
+    case RANKS: program->ranks = (int)cli_parse_integer(name, value, 1, TUTTI_MAX_RANKS); break;
+    case PER_HOST: layout.per_host = (int)cli_parse_integer(name, value, 1, TUTTI_MAX_HOST_RANKS); break;
+    case HOSTS:
+        has_host_list = true;
+        hostfile_read_list(name, value);
+        break;
+    case HOSTFILE:
+        has_hostfile = true;
+        hostfile_read(value);
+        break;
+    case DEFAULT_HOSTFILE: default_hostfile = value; break;
+    case ORDER_HOSTS: layout.sort = parse_sort(use); break;
+    case RANK_MAP: layout.rank_map = value; break;
+    case RANKFILE:
+        options.policy.uses_rankfile = true;
+        options.policy.file = value;
+        break;
+    case PROGRAM_FILE: program_file = value; break;
+    case FOLDER: context->folder = value; break;
+    case SEARCH_PATH: context->search_path = value; break;
+    case SHOW_HOSTS: shows_hosts = true; break;
+    case SHOW_MAP: options.shows_map = true; break;
+    case DRY_RUN: options.is_dry_run = true; break;
+    case REPORT_PID: report_pid(value); break;
+    case INPUT: options.input_rank = parse_input(value); break;
+    case TIMEOUT:
+        has_time_limit = true;
+        options.time_limit = options_parse_time_limit(name, value);
+        break;
+    case WITH_FT: options.tolerance = options_parse_tolerance(value); break;
+    case AS: options_add_face(&options, value); break;
+    case FOR_HYDRA: pass_to_launcher(HYDRA, use); break;
+    case FOR_OPEN_MPI: pass_to_launcher(OPEN_MPI, use); break;
     case IGNORE: break;
+    case REFUSE: cli_usage_error("%s is not supported: %s", name, use->flag->text);
     case VERSION: printf("mpirun (Tutti) %s\n", tutti_version()); exit(0);
-    case HELP: print_help();
+    case HELP: flags_print_help(); exit(0);
+    default: abort();
     }
 }
 
-static const char *without_dashes(const char *word)
+/* Repeats a flag for the ranks of other hosts, under its first name. */
+static void repeat_for_ranks(const struct use *use)
 {
-    return word + (word[1] == '-' ? 2 : 1);
+    char *name = cli_format("%.*s", (int)strcspn(use->flag->names, " "), use->flag->names);
+    bool is_parameter = strncmp(name, "--mca=", 6) == 0;
+    cli_words_add(&options.rank_flags, *use->value ? cli_format("%s=%s", name, use->value) : cli_format("%s", name));
+    if (is_parameter)
+        cli_words_add(&options.rank_flags, "1");
+    free(name);
 }
 
-/* Parses one option, and returns the words after it. */
-static char **parse_option(char **words)
+static void apply(const struct use *use)
+{
+    struct program *program = &options.programs[options.program_count - 1];
+    struct context *context = &contexts[options.program_count - 1];
+    if (use->flag->action >= FIRST_OF_RANK) {
+        repeat_for_ranks(use);
+        mpirun_apply_to_rank(&options, use);
+    } else if (use->flag->action >= FIRST_OF_ENVIRONMENT) {
+        mpirun_apply_environment(&options, program, &context->settings, use);
+    } else {
+        apply_to_job(use, program, context);
+    }
+}
+
+/* Parses one flag, and returns the words after it. */
+static char **parse_flag(char **words)
 {
     char *value = *words++, *name = strsep(&value, "=");
-    const struct flag *flag = flags;
-    while (strcmp(without_dashes(name), without_dashes(flag->name)) != 0)
-        if (++flag == flags + CLI_COUNT(flags))
-            CLI_UNKNOWN("option", name, flags);
-    if (value && !flag->value_count)
+    const struct flag *flag = flags_find(name);
+    int count = flags_value_count(flag);
+    if (value && !count && flag->action != REFUSE)
         cli_usage_error("%s takes no value", name);
-    if (!value && flag->value_count && *words)
+    if (!value && count && *words)
         value = *words++;
-    bool is_whole = flag->action != MCA && value && strchr(value, '='); /* -genv NAME=VALUE */
-    bool has_second = flag->value_count == 2 && !is_whole;
-    if (flag->value_count && (!value || !*value || (has_second && !*words)))
+    bool is_whole = (flag->action == SET || flag->action == SET_ALL) && value && strchr(value, '=');
+    bool has_second = count == 2 && !is_whole;
+    if (count && (!value || !*value || (has_second && !*words)))
         cli_usage_error("%s needs %s", name, flag->values);
-    apply(flag, value ? value : "", has_second, has_second ? *words : "");
+    apply(&(struct use){flag, name, value ? value : keep(cli_format("%s", "")), has_second ? *words : ""});
     return words + has_second;
+}
+
+/* ---- Programs ---- */
+
+/* The words of a file for -configfile, with ":" between its lines. A line that ends in a backslash goes on. */
+static char **read_program_file(const char *path)
+{
+    static struct cli_words words;
+    struct text_file file = {"file of programs", path, .has_c_comments = false};
+    bool is_new = false;
+    for (char *line; (line = text_file_next(&file));) {
+        for (char *word; (word = text_file_word(&line, ""));) {
+            size_t length = strlen(word);
+            bool goes_on = word[length - 1] == '\\' && cli_is_word(line, ""), is_colon = strcmp(word, ":") == 0;
+            if (length > goes_on && !is_colon) {
+                if (is_new && words.count)
+                    cli_words_add(&words, ":");
+                cli_words_add(&words, cli_format("%.*s", (int)(length - goes_on), word));
+                is_new = false;
+            }
+            is_new |= is_colon || (!goes_on && cli_is_word(line, ""));
+        }
+    }
+    if (!words.count)
+        cli_usage_error("%s names no program", path);
+    return words.items;
+}
+
+static char **parse_flags(char **words)
+{
+    static bool has_read_file;
+    while (*words && (*words)[0] == '-' && strcmp(*words, "--") != 0)
+        words = parse_flag(words);
+    if (!program_file)
+        return words + (*words && strcmp(*words, "--") == 0);
+    if (*words || has_read_file)
+        cli_usage_error("%s names the programs, so no program or other such file can follow", program_file);
+    has_read_file = true;
+    words = read_program_file(program_file);
+    program_file = NULL;
+    return parse_flags(words);
+}
+
+/* Parses one program with its flags and arguments. Returns the words after its ':', or NULL if it is the last. */
+static char **parse_program(char **words)
+{
+    if (options.program_count == MAX_PROGRAMS)
+        cli_usage_error("too many programs: the limit is %d", MAX_PROGRAMS);
+    struct program *program = &options.programs[options.program_count++];
+    program->first_line = hostfile_hosts().line_count;
+    words = program->argv = parse_flags(words);
+    program->end_line = hostfile_hosts().line_count;
+    while (*words && strcmp(*words, ":") != 0)
+        words++;
+    if (words == program->argv)
+        cli_usage_error("no program to run; see 'mpirun --help'");
+    if (!*words)
+        return NULL;
+    *words = NULL;
+    return words + 1;
+}
+
+/* The path of `program` in the first of the folders that has it, or NULL. */
+static char *search(const char *list, const char *program)
+{
+    char *folders = cli_format("%s", list), *path = NULL;
+    for (char *rest = folders, *folder; !path && (folder = strsep(&rest, ":"));)
+        if (environment_is_program(folder, program))
+            path = keep(cli_format("%s/%s", folder, program));
+    free(folders);
+    return path;
+}
+
+/* MPICH's and Open MPI's launchers also look for a program in the folder where it starts. */
+static char *locate(char *program, const char *search_path, const char *folder)
+{
+    const char *path = getenv("PATH");
+    if (strchr(program, '/'))
+        return program;
+    char *found = search_path ? search(search_path, program) : NULL;
+    if (found || !environment_is_program(folder, program) || search(path ? path : "/usr/bin", program))
+        return found ? found : program;
+    return keep(cli_format("./%s", program));
 }
 
 /* A single program inherits its folder and settings from this process. With several programs, each is wrapped in
  * env(1). */
-static void prepare_program(bool is_alone)
+static void prepare_program(struct program *program, struct context *context)
 {
+    bool is_alone = options.program_count == 1;
+    const char *folder = context->folder;
     if (folder && (is_alone ? chdir(folder) : access(folder, X_OK)) != 0)
         cli_usage_error("-wdir %s: %m", folder);
     if (folder && is_alone)
-        setenv("PWD", realpath(".", NULL), 1);
-    if (!is_alone && (folder || settings.count))
-        cli_words_add(&command, "env");
+        setenv("PWD", keep(realpath(".", NULL)), 1);
+    if (!is_alone && (folder || context->settings.count))
+        cli_words_add(&context->command, "env");
     if (!is_alone && folder)
-        cli_words_add(&command, cli_format("--chdir=%s", folder));
-    for (int i = 0; i < settings.count; i++) {
+        cli_words_add(&context->command, cli_format("--chdir=%s", folder));
+    for (int i = 0; i < context->settings.count; i++) {
         if (is_alone)
-            export(settings.items[i]);
+            mpirun_export(&options, context->settings.items[i]);
         else
-            cli_words_add(&command, settings.items[i]);
+            cli_words_add(&context->command, context->settings.items[i]);
     }
-    settings.count = 0;
-    folder = NULL;
+    cli_words_add(&context->command,
+                  locate(program->argv[0], context->search_path, folder && !is_alone ? folder : "."));
+    for (char **word = program->argv + 1; *word; word++)
+        cli_words_add(&context->command, *word);
+    program->argv = context->command.items;
 }
 
-/* MPICH's and Open MPI's launchers also look for a program in the current folder. */
-static char *locate(char *program)
+/* ---- The job ---- */
+
+static void apply_defaults(void)
 {
-    if (strchr(program, '/') || !environment_is_program(".", program))
-        return program;
-    const char *path = getenv("PATH");
-    char *folders = cli_format("%s", path ? path : "/usr/bin"), *rest = folders;
-    bool in_path = false;
-    while (rest && !in_path)
-        in_path = environment_is_program(strsep(&rest, ":"), program);
-    free(folders);
-    return in_path ? program : cli_format("./%s", program);
+    const char *limit = getenv("MPIEXEC_TIMEOUT"), *hostfile = getenv("HYDRA_HOST_FILE");
+    if (!has_time_limit && limit && !cli_is_word(limit, ""))
+        options.time_limit = options_parse_time_limit("MPIEXEC_TIMEOUT", limit);
+    if (has_host_list && has_hostfile)
+        cli_usage_error("-host and -hostfile cannot be used together");
+    if (!hostfile_hosts().count && (default_hostfile || (hostfile && *hostfile)))
+        hostfile_read(default_hostfile ? default_hostfile : hostfile);
+    for (int i = 0; i < options.program_count; i++)
+        if (options.program_count > 1 && !options.programs[i].ranks)
+            options.programs[i].ranks = 1;
+    bool has_files = options.style.files[STDOUT_FILENO] || options.style.files[STDERR_FILENO];
+    if (has_files && !(options.style.folder = getcwd(NULL, 0)))
+        cli_fail("cannot find the current folder: %m");
 }
 
-/* Parses one program with its options and arguments, and returns the words after them. */
-static char **parse_program(char **words, bool is_first)
+static void show_hosts(void)
 {
-    while (*words && (*words)[0] == '-' && strcmp(*words, "--") != 0)
-        words = parse_option(words);
-    words += *words && strcmp(*words, "--") == 0;
-    char **end = words;
-    while (*end && strcmp(*end, ":") != 0)
-        end++;
-    if (end == words)
-        cli_usage_error("no program to run; see 'mpirun --help'");
-    cli_words_add(&command, "--");
-    prepare_program(is_first && !*end);
-    cli_words_add(&command, locate(*words));
-    while (++words < end)
-        cli_words_add(&command, *words);
-    return end;
-}
-
-/* A list of hosts is a hostfile with commas for newlines. */
-static char *write_host_list(void)
-{
-    int fd = memfd_create("hosts", MFD_CLOEXEC);
-    for (char *comma = host_list; (comma = strchr(comma, ','));)
-        *comma = '\n';
-    if (fd < 0 || dprintf(fd, "%s\n", host_list) < 0)
-        cli_fail("cannot write the list of hosts: %m");
-    return cli_format("/proc/self/fd/%d", fd);
+    struct hosts hosts = hostfile_hosts();
+    for (int i = 0; i < hosts.count; i++)
+        printf("%s: %d slot%s\n", hosts.items[i].name, hosts.items[i].slots, hosts.items[i].slots == 1 ? "" : "s");
+    cli_flush();
 }
 
 int mpirun_main(int argc, char **argv)
 {
-    static struct options options;
     (void)argc;
-    cli_words_add(&command, argv[0]);
-    for (char **words = parse_program(argv + 1, true); *words; words = parse_program(words + 1, false))
-        cli_words_add(&command, ":");
-    if (host_list && hostfile)
-        cli_usage_error("-host and -hostfile cannot be used together");
+    options.programs = cli_alloc(MAX_PROGRAMS, sizeof *options.programs);
+    contexts = cli_alloc(MAX_PROGRAMS, sizeof *contexts);
+    for (char **words = argv + 1; words;)
+        words = parse_program(words);
+    mpirun_exec_if_rank(&options);
 
-    options_parse(&options, command.count, command.items, false); /* -n counts the whole job here */
-    options.hostfile = host_list ? write_host_list() : hostfile;
-    options.forwarded = forwarded.items;
-    options.host_slots = per_host;
-    int slots = options.hostfile ? hostfile_local_slots(&options) : per_host;
-    if (slots)
+    apply_defaults();
+    options.hostfile = "the job"; /* until the layout shows that it stays on this host */
+    layout.counts_slots = shows_hosts || mpirun_universe_needs_slots();
+    if (layout_make(&options, &layout))
         options.hostfile = NULL;
-    if (!options.programs[0].ranks)
-        options.programs[0].ranks = slots;
+    if (options.input_rank >= options_total_ranks(&options))
+        cli_usage_error("--stdin %d: the job has no such rank", options.input_rank);
+    if (shows_hosts)
+        show_hosts();
+    for (int i = 0; i < options.program_count; i++)
+        prepare_program(&options.programs[i], &contexts[i]);
+    mpirun_finish_environment(&options, layout_slots());
     return run_with(&options);
 }

@@ -2,6 +2,7 @@
 #include "run.h"
 
 #include <ctype.h>
+#include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -17,6 +18,7 @@ enum flag_id {
     WITH_FT,
     RESPAWN,
     GRACE,
+    TIMEOUT,
     AS,
     KEEP_MPI,
     NNODES,
@@ -39,6 +41,7 @@ static const struct flag {
     [RESPAWN] = {"--respawn", NULL, "start a failed rank again, at most 10 times a minute"},
     [GRACE] = {"--grace", "SECONDS",
                "time that ranks have to exit after a signal (default: 10, but any after SIGTERM)"},
+    [TIMEOUT] = {"--timeout", "SECONDS", "end the job after that long, and show what its ranks wait for"},
     [AS] = {"--as", "nccl|mccl|mpi|mpich|openmpi|gloo", "swap Tutti in for that library (MPI: under another launcher)"},
     [KEEP_MPI] = {"--keep-mpi", NULL, "leave a prebuilt program the MPI that it was built with"},
     [NNODES] = {"--nnodes", "N", "number of hosts, each of which runs this command with the same -n"},
@@ -60,17 +63,36 @@ static _Noreturn void print_help(void)
     exit(0);
 }
 
-static enum binding parse_binding(const char *text)
+static void parse_binding(struct policy *policy, const char *text)
 {
-    if (strcasecmp(text, "none") == 0)
-        return BIND_NONE;
-    if (strcasecmp(text, "core") == 0)
-        return BIND_CORE;
-    cli_usage_error("--bind must be none or core, not '%s'", text);
+    if (strcasecmp(text, "none") != 0 && strcasecmp(text, "core") != 0)
+        cli_usage_error("--bind must be none or core, not '%s'; `tutti mpirun` has more", text);
+    policy_parse_binding(policy, text);
+}
+
+int options_parse_time_limit(const char *what, const char *text)
+{
+    static const int next_unit[] = {60, 60, 24, 1}; /* seconds, minutes, hours, days */
+    char *fields = cli_format("%s", text), *colon;
+    long long seconds = 0, unit = 1;
+    for (size_t i = 0; i + 1 < CLI_COUNT(next_unit) && (colon = strrchr(fields, ':')); unit *= next_unit[i++]) {
+        seconds += unit * cli_parse_integer(what, colon + 1, 0, INT_MAX);
+        *colon = '\0';
+    }
+    seconds += unit * cli_parse_integer(what, fields, unit == 1 ? -1 : 0, INT_MAX); /* Hydra's -1 is no limit */
+    free(fields);
+    return seconds < 0 ? 0 : seconds > INT_MAX ? INT_MAX : (int)seconds;
+}
+
+void options_add_face(struct options *options, const char *name)
+{
+    char *faces = options->faces;
+    options->faces = faces ? cli_format("%s,%s", faces, name) : cli_format("%s", name);
+    free(faces);
 }
 
 /* Takes the words that Open MPI's launcher takes. */
-static enum tolerance parse_tolerance(const char *text)
+enum tolerance options_parse_tolerance(const char *text)
 {
     static const char *const on[] = {"ulfm", "mpi", "yes", "true", "1"}, *const off[] = {"no", "false", "0"};
     for (size_t i = 0; i < CLI_COUNT(on); i++)
@@ -98,13 +120,12 @@ static void parse_master(struct options *options, const char *text)
 static void apply(struct options *options, struct program *program, enum flag_id id, const char *value)
 {
     const char *name = flags[id].name;
-    char *faces = options->faces;
     switch (id) {
     case RANKS: program->ranks = (int)cli_parse_integer(name, value, 1, TUTTI_MAX_RANKS); break;
-    case BIND: options->binding = parse_binding(value); break;
-    case TAG: options->tag = true; break;
+    case BIND: parse_binding(&options->policy, value); break;
+    case TAG: options->style.tags = true; break;
     case KEEP_GOING: options->keep_going = true; break;
-    case WITH_FT: options->tolerance = parse_tolerance(value); break;
+    case WITH_FT: options->tolerance = options_parse_tolerance(value); break;
     case KEEP_MPI: options->keeps_mpi = true; break;
     case RESPAWN: options->respawn = true; break;
     case GRACE: options->grace = (int)cli_parse_integer(name, value, 1, 86400); break;
@@ -112,10 +133,8 @@ static void apply(struct options *options, struct program *program, enum flag_id
     case NODE_RANK: options->node_rank = (int)cli_parse_integer(name, value, 0, TUTTI_MAX_RANKS - 1); break;
     case MASTER: parse_master(options, value); break;
     case HOSTFILE: options->hostfile = value; break;
-    case AS:
-        options->faces = faces ? cli_format("%s,%s", faces, value) : cli_format("%s", value);
-        free(faces);
-        break;
+    case TIMEOUT: options->time_limit = options_parse_time_limit(name, value); break;
+    case AS: options_add_face(options, value); break;
     case HELP: print_help();
     }
 }

@@ -7,12 +7,15 @@
 #include <poll.h>
 #include <pthread.h>
 #include <pty.h>
+#include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/epoll.h>
 #include <sys/queue.h>
 #include <sys/stat.h>
+#include <sys/uio.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
 enum {
@@ -21,13 +24,17 @@ enum {
     LONG_LINE_MS = 2000,       /* how long other streams wait for the rest of a line that outgrew its share */
     LONG_LINE_BYTES = 1 << 30, /* the most bytes of that line that they wait for */
     SHOW_AFTER_MS = 100,       /* for a prompt or a progress bar, which will get no newline */
-    PROMPT_BYTES = 256,        /* a write this short was flushed on purpose, not because a buffer was full */
+    TAG_BYTES = 512,
+    PROMPT_BYTES = 256, /* a write this short was flushed on purpose, not because a buffer was full */
 };
 
 /* One rank's standard output or error. */
 struct stream {
     int fd;
-    char tag[16];
+    int rank;       /* NO_RANK for the keeper's notes */
+    int file;       /* gets its text, unless it is -1 */
+    char file_last; /* the last byte written there */
+    bool is_hidden; /* the sink does not get its text */
     bool may_prompt;
     char *held; /* the start of a line */
     size_t held_length;
@@ -54,7 +61,11 @@ struct sink {
 
 static struct sink sinks[2], *sink_of[STDERR_FILENO + 1];
 static size_t hold_limit;
-static bool tagged, single_rank;
+static bool single_rank;
+static const struct style *style;
+static char *tag_pattern;     /* "" for no tags */
+static struct origin origin;  /* of every stream, apart from the rank */
+static atomic_int file_error; /* of a write to a stream's file */
 
 static void sink_flush(struct sink *sink)
 {
@@ -94,10 +105,38 @@ static void sink_end_line(struct sink *sink)
     sink->line_owner = NULL;
 }
 
+static size_t make_tag(const struct stream *stream, char tag[TAG_BYTES])
+{
+    struct origin own = {stream->rank, origin.size, origin.host};
+    return stream->rank == NO_RANK ? 0 : pattern_expand(tag, TAG_BYTES, tag_pattern, own);
+}
+
+/* Ranks may share a file, so a line and its tag take one write. A write to a file is short only if the disk is full. */
+static void write_file(struct stream *stream, const char *text, size_t length)
+{
+    char tag[TAG_BYTES];
+    size_t tag_length = make_tag(stream, tag);
+    while (length > 0) {
+        const char *newline = tag_length ? memchr(text, '\n', length) : NULL;
+        size_t part = newline ? (size_t)(newline + 1 - text) : length;
+        struct iovec parts[] = {{tag, stream->file_last == '\n' ? tag_length : 0}, {(char *)text, part}};
+        ssize_t written = writev(stream->file, parts, CLI_COUNT(parts));
+        if (written != (ssize_t)(parts[0].iov_len + part))
+            file_error = written < 0 ? errno : ENOSPC;
+        stream->file_last = text[part - 1];
+        text += part;
+        length -= part;
+    }
+}
+
 /* Writes a stream's text, after ending any other stream's unfinished line. The tag is repeated after a carriage return,
  * since the text that follows overwrites it. */
 static void emit(struct sink *sink, struct stream *stream, const char *text, size_t length)
 {
+    if (stream->file >= 0)
+        write_file(stream, text, length);
+    if (stream->is_hidden)
+        return;
     const char *end = text + length;
     if (text < end && stream->cut) {
         text += *text == '\n';
@@ -107,12 +146,14 @@ static void emit(struct sink *sink, struct stream *stream, const char *text, siz
         return;
     if (sink->line_owner != stream)
         sink_end_line(sink);
+    char tag[TAG_BYTES];
+    size_t tag_length = make_tag(stream, tag);
     while (text < end) {
-        const char *next = stream->tag[0] ? text + 1 : end;
+        const char *next = tag_length ? text + 1 : end;
         while (next < end && next[-1] != '\n' && next[-1] != '\r')
             next++;
         if (sink->last == '\n' || (sink->last == '\r' && *text != '\n' && *text != '\r'))
-            sink_put(sink, stream->tag, strlen(stream->tag));
+            sink_put(sink, tag, tag_length);
         sink_put(sink, text, (size_t)(next - text));
         text = next;
     }
@@ -153,6 +194,13 @@ static void show_held(struct sink *sink, bool all)
     sink->show_at = 0;
 }
 
+static void stream_free(struct stream *stream)
+{
+    if (stream->file >= 0 && close(stream->file) != 0)
+        file_error = errno;
+    free(stream);
+}
+
 static void stream_close(struct sink *sink, struct stream *stream)
 {
     emit_held(sink, stream);
@@ -162,7 +210,7 @@ static void stream_close(struct sink *sink, struct stream *stream)
         sink->notes_stream = NULL;
     epoll_ctl(sink->epoll, EPOLL_CTL_DEL, stream->fd, NULL); /* close() is not enough while a new child has a copy */
     close(stream->fd);
-    free(stream);
+    stream_free(stream);
 }
 
 /* Handles one read(). Returns false at end of file, which a pseudo-terminal reports as an error. */
@@ -229,7 +277,7 @@ static void *sink_thread(void *argument)
         bool finished = finishing && count == 0;
         if (finished || (sink->show_at && cli_now_ms() >= sink->show_at))
             show_held(sink, finished);
-        if (finished && tagged)
+        if (finished && *tag_pattern)
             sink_end_line(sink);
         sink_flush(sink);
         if (finished)
@@ -238,11 +286,11 @@ static void *sink_thread(void *argument)
 }
 
 /* Programs flush each line and draw progress bars only on a terminal, so they get one if the launcher has one. */
-static bool open_terminal(const struct sink *sink, int ends[2])
+static bool open_terminal(int fd, int ends[2])
 {
     struct winsize size;
     struct termios modes;
-    if (ioctl(sink->fd, TIOCGWINSZ, &size) != 0 || tcgetattr(sink->fd, &modes) != 0)
+    if (ioctl(fd, TIOCGWINSZ, &size) != 0 || tcgetattr(fd, &modes) != 0)
         return false;
     modes.c_oflag &= ~(tcflag_t)OPOST; /* the real terminal does that */
     if (openpty(&ends[0], &ends[1], NULL, &modes, &size) != 0)
@@ -252,30 +300,55 @@ static bool open_terminal(const struct sink *sink, int ends[2])
     return true;
 }
 
-/* Gives `stream` to the sink's thread, and returns the end to write to. */
+static bool open_ends(int target, bool terminal, int ends[2])
+{
+    return (terminal && open_terminal(target, ends)) || pipe2(ends, O_CLOEXEC) == 0;
+}
+
+/* Gives `stream` to the sink's thread. */
+static bool stream_add(struct sink *sink, struct stream *stream, int fd)
+{
+    stream->fd = fd;
+    fcntl(fd, F_SETFL, O_NONBLOCK);
+    return epoll_ctl(sink->epoll, EPOLL_CTL_ADD, fd, &(struct epoll_event){EPOLLIN, {.ptr = stream}}) == 0;
+}
+
+/* Returns the end to write to. */
 static int stream_open(struct sink *sink, struct stream *stream, bool terminal)
 {
     int ends[2];
-    if ((terminal && open_terminal(sink, ends)) || pipe2(ends, O_CLOEXEC) == 0) {
-        stream->fd = ends[0];
-        fcntl(ends[0], F_SETFL, O_NONBLOCK);
-        if (epoll_ctl(sink->epoll, EPOLL_CTL_ADD, ends[0], &(struct epoll_event){EPOLLIN, {.ptr = stream}}) == 0)
+    if (open_ends(sink->fd, terminal, ends)) {
+        if (stream_add(sink, stream, ends[0]))
             return ends[1];
         close(ends[0]);
         close(ends[1]);
     }
-    free(stream);
+    stream_free(stream);
     return -1;
+}
+
+/* Returns NULL if its file cannot be opened. */
+static struct stream *stream_create(int target, int rank)
+{
+    int file =
+        style->files[target] ? pattern_open_file(style, target, (struct origin){rank, origin.size, origin.host}) : -1;
+    if (style->files[target] && file < 0)
+        return NULL;
+    struct stream *stream = cli_alloc(1, sizeof *stream);
+    *stream = (struct stream){.rank = rank, .file = file, .file_last = '\n'};
+    stream->is_hidden = (file >= 0 && !style->copies) || (style->shows_one && rank != style->shown_rank);
+    return stream;
 }
 
 int output_open(int target, int rank, bool may_prompt)
 {
+    target = style->merges ? STDOUT_FILENO : target;
     struct sink *sink = sink_of[target];
-    struct stream *stream = cli_alloc(1, sizeof *stream);
-    if (tagged)
-        snprintf(stream->tag, sizeof stream->tag, "[%d] ", rank);
+    struct stream *stream = stream_create(target, rank);
+    if (!stream)
+        return -1;
     stream->may_prompt = may_prompt && (single_rank || sink->terminal || isatty(STDIN_FILENO));
-    return stream_open(sink, stream, sink->terminal);
+    return stream_open(sink, stream, sink->terminal && !stream->is_hidden);
 }
 
 static struct sink *sink_start(struct sink *sink, int fd)
@@ -285,6 +358,7 @@ static struct sink *sink_start(struct sink *sink, int fd)
     sink->last = '\n';
     TAILQ_INIT(&sink->holders);
     sink->notes_stream = cli_alloc(1, sizeof *sink->notes_stream);
+    *sink->notes_stream = (struct stream){.rank = NO_RANK, .file = -1};
     if ((sink->epoll = epoll_create1(EPOLL_CLOEXEC)) < 0 ||
         (sink->notes = stream_open(sink, sink->notes_stream, false)) < 0 ||
         (errno = pthread_create(&sink->thread, NULL, sink_thread, sink)) != 0)
@@ -293,16 +367,31 @@ static struct sink *sink_start(struct sink *sink, int fd)
     return sink;
 }
 
-void output_start(int ranks, bool tag)
+static void set_style(const struct style *chosen, int world_size)
+{
+    style = chosen;
+    origin = (struct origin){.size = world_size, .host = cli_host_name()};
+    tag_pattern = cli_format("%s%s", style->has_timestamps ? "%T " : "",
+                             style->prefix ? style->prefix
+                             : style->tags ? "[%r] "
+                                           : "");
+}
+
+static void start_sinks(int ranks)
 {
     struct stat out, err;
     bool same = fstat(STDOUT_FILENO, &out) == 0 && fstat(STDERR_FILENO, &err) == 0 && out.st_dev == err.st_dev &&
                 out.st_ino == err.st_ino;
     hold_limit = HELD_BYTES / (size_t)ranks;
-    tagged = tag;
     single_rank = ranks == 1;
     sink_of[STDOUT_FILENO] = sink_start(&sinks[0], STDOUT_FILENO);
     sink_of[STDERR_FILENO] = same ? &sinks[0] : sink_start(&sinks[1], STDERR_FILENO);
+}
+
+void output_start(const struct style *chosen, int ranks, int world_size)
+{
+    set_style(chosen, world_size);
+    start_sinks(ranks);
 }
 
 void output_note(const char *text)
@@ -329,8 +418,62 @@ bool output_finish(const char *summary)
     }
     if (out != err)
         sink_finish(out);
-    if (!out->error || out->error == EPIPE) /* a reader that closes its pipe is no error */
-        return true;
-    cli_error("cannot write the job's output: %s", strerror(out->error));
-    return false;
+    int error = out->error && out->error != EPIPE ? out->error : file_error; /* a reader may close its pipe */
+    if (error)
+        cli_error("cannot write the job's output: %s", strerror(error));
+    return !error;
+}
+
+/* ---- Under another launcher ---- */
+
+bool output_needs_filter(const struct style *chosen)
+{
+    return chosen->prefix || chosen->has_timestamps || chosen->merges || chosen->shows_one ||
+           chosen->files[STDOUT_FILENO] || chosen->files[STDERR_FILENO];
+}
+
+/* The launcher waits for the end of the output, so it waits for the filter too. Signals are meant for the rank, whose
+ * last words the filter must still pass on. */
+static _Noreturn void run_filter(struct stream *streams[2], int ends[2][2], int ranks)
+{
+    sigset_t all;
+    sigfillset(&all);
+    sigprocmask(SIG_BLOCK, &all, NULL);
+    const char *pmi = getenv("PMI_FD"); /* Hydra learns of a death when this closes */
+    if (pmi && strtol(pmi, NULL, 10) > STDERR_FILENO)
+        close((int)strtol(pmi, NULL, 10));
+    start_sinks(ranks);
+    struct pollfd hangups[2];
+    for (int i = 0; i < 2; i++) {
+        close(ends[i][1]);
+        hangups[i] = (struct pollfd){.fd = dup(ends[i][0])};
+        stream_add(sink_of[style->merges ? STDOUT_FILENO : STDOUT_FILENO + i], streams[i], ends[i][0]);
+    }
+    for (int i = 0; i < 2; i++)
+        poll(&hangups[i], 1, -1);
+    _exit(!output_finish(NULL));
+}
+
+void output_start_filter(const struct style *chosen, struct seat seat)
+{
+    struct stream *streams[2];
+    int ends[2][2], status;
+    set_style(chosen, seat.size);
+    for (int i = 0; i < 2; i++) {
+        if (!(streams[i] = stream_create(style->merges ? STDOUT_FILENO : STDOUT_FILENO + i, seat.rank)))
+            exit(CLI_FAILURE);
+        if (!open_ends(STDOUT_FILENO + i, isatty(STDOUT_FILENO + i), ends[i]))
+            cli_fail("cannot open a pipe: %m");
+    }
+    pid_t child = fork(); /* twice, so that the program finds no child that it did not start */
+    if (child == 0 && (child = fork()) != 0)
+        _exit(child < 0);
+    if (child == 0)
+        run_filter(streams, ends, seat.local_size);
+    if (child < 0 || waitpid(child, &status, 0) != child || status != 0)
+        cli_fail("cannot start a process for the output of rank %d", seat.rank);
+    for (int i = 0; i < 2; i++) {
+        dup2(ends[i][1], STDOUT_FILENO + i);
+        stream_free(streams[i]);
+    }
 }

@@ -3,7 +3,7 @@
 #ifndef TUTTI_RUN_H
 #define TUTTI_RUN_H
 
-#include "cli.h"
+#include "placement.h"
 
 #include <sched.h>
 #include <signal.h>
@@ -12,34 +12,66 @@
 
 /* ---- options.c: the command line ---- */
 
-enum binding { BIND_SHARE, BIND_NONE, BIND_CORE };
-
 enum tolerance { TOLERANCE_UNSET, TOLERANCE_OFF, TOLERANCE_ULFM }; /* from --with-ft */
+
+enum dialect { HYDRA, OPEN_MPI }; /* the launchers that reach other hosts */
+
+/* Which variables are sent to other hosts. By default Hydra sends all, and Open MPI those that are named. */
+struct passing {
+    enum { PASSES_DEFAULT, PASSES_ALL, PASSES_NAMED } kind;
+    struct cli_words names;
+};
 
 struct program {
     char **argv;
     int ranks; /* 0 for the default; with several programs it is never 0 */
+    struct passing passing;
+    int first_line, end_line; /* of the list of hosts: those that its own flags gave */
 };
+
+/* How the ranks' output is shown. pattern_expand() reads the patterns. */
+struct style {
+    bool tags, has_timestamps, merges;
+    const char *prefix;   /* a pattern that replaces the tag, or NULL */
+    const char *files[3]; /* patterns for standard output and error, by descriptor; or NULL */
+    const char *folder;   /* where a relative one of those starts */
+    bool copies;          /* what goes to a file is shown too */
+    bool shows_one;       /* only `shown_rank` is shown */
+    int shown_rank;
+};
+
+enum { NO_RANK = -1 };
 
 struct options {
     struct program *programs;
     int program_count;
-    enum binding binding;
+    struct policy policy;
+    struct style style;
     enum tolerance tolerance;
-    bool tag, keep_going, respawn, keeps_mpi;
+    bool keep_going, respawn, keeps_mpi;
+    int time_limit;       /* seconds, or 0 */
     int grace;            /* seconds from a signal that ends the job to SIGKILL, or 0 */
     int nodes, node_rank; /* 1 and 0 on one host */
     char *master_host;    /* or NULL */
     int master_port;
     const char *hostfile; /* or NULL */
-    int host_slots;       /* in place of the hostfile's, or 0 */
-    char **forwarded;     /* more variables for other hosts: names, and then NULL; or NULL */
     char *faces;          /* separated by commas, or NULL */
+
+    /* Only mpirun sets the rest. */
+    bool is_mpirun, reports_bindings, shows_map, is_dry_run;
+    int input_rank;                                            /* who gets standard input, or NO_RANK */
+    int gpus_per_rank;                                         /* or 0 */
+    struct cli_words forwarded;                                /* the names of variables that other hosts must get */
+    const int *host_of;                                        /* each rank's index in the list of hosts */
+    struct cli_words rank_flags, launcher_flags[OPEN_MPI + 1]; /* across hosts: for each rank, and each launcher */
 };
 
 /* Exits on --help or a mistake. The programs' arguments stay in `argv`. */
 void options_parse(struct options *options, int argc, char **argv, bool follows_kubeflow);
 int options_total_ranks(const struct options *options);
+void options_add_face(struct options *options, const char *name);
+enum tolerance options_parse_tolerance(const char *text);
+int options_parse_time_limit(const char *what, const char *text);
 
 /* ---- environment.c: what the ranks inherit ---- */
 
@@ -49,6 +81,13 @@ void environment_set_number(const char *name, int value);
 void environment_prepend(const char *name, const char *entry); /* to a list with colons */
 void environment_set_job(const struct options *options);
 void environment_clear_rank(void);
+void environment_record_launcher(void); /* once PMI's variables are as a rank gets them */
+
+/* Sets a variable that is true of this rank alone. environment_clear_added() unsets those, here or in a job that the
+ * rank starts. */
+void environment_add(const char *name, const char *value);
+void environment_clear_added(void);
+
 bool environment_has_launcher(void);
 bool environment_is_program(const char *folder, const char *name);
 char *environment_own_path(void); /* of this executable; the caller frees it */
@@ -60,26 +99,29 @@ char *environment_own_path(void); /* of this executable; the caller frees it */
 void faces_set(const struct options *options, bool is_launcher);
 bool faces_other_mpi_started(void);
 
-/* ---- jax.c ---- */
+/* ---- variables.c: a rank's place, under the names that other launchers give it ---- */
 
-/* Repeats RANK and the job's variables in the form that JAX reads, if the job asks for JAX's MPI collectives. */
-bool jax_wants_mpi(void);
-void jax_set_rank(const struct options *options);
-void jax_clear_rank(void); /* of an outer job, if `tutti run` set it */
-
-/* ---- cores.c: placement ---- */
-
-enum { CORES_MASK_SETS = 8 }; /* Linux allows 8,192 processors, and a cpu_set_t holds 1,024 */
-
-struct cores {
-    int count;
-    cpu_set_t (*masks)[CORES_MASK_SETS]; /* each core's hardware threads, in topology order */
+struct seat {
+    int rank, size;
+    int local_rank, local_size;
 };
 
-void cores_find(struct cores *cores); /* finds the cores that this process may use */
+bool variables_are_for_jax(void); /* the job asks for JAX's MPI collectives */
 
-/* Fills in where a rank runs, or returns false if it is not to be bound. */
-bool cores_place(const struct cores *cores, enum binding binding, int rank, int ranks, cpu_set_t *mask);
+/* `is_launcher` is false under Hydra or Open MPI's launcher. */
+void variables_set(const struct options *options, struct seat seat, bool is_launcher);
+struct seat variables_read(enum dialect dialect);
+
+/* ---- time_limit.c ---- */
+
+enum { TIME_LIMIT_STATUS = 110 }; /* as under Open MPI */
+
+/* Prints, a line at a time, what the ranks are doing that descend from this process, and their peers on other hosts. */
+void time_limit_report(void (*print)(const char *line));
+
+/* Forks, and returns in the child, which is to become another program. The parent sends it SIGTERM after
+ * `seconds`, and SIGKILL after `grace` more. */
+void time_limit_start(int seconds, int grace);
 
 /* ---- launcher.c: the two processes ---- */
 
@@ -92,17 +134,44 @@ struct launcher {
 /* Forks. Returns in the keeper alone; the launcher exits with the keeper's status. */
 void launcher_start_keeper(struct launcher *launcher);
 
+pid_t launcher_parent_of(pid_t process); /* 0 if the process is gone */
+
 /* Kills and reaps every descendant of the calling process. */
 void launcher_kill_descendants(void);
 
 /* ---- job.c: the life of the ranks ---- */
 
-int job_run(const struct options *options, const struct cores *cores); /* returns the exit status */
-int job_explain_exec_error(const char *program, int error); /* prints the cause, and returns the exit status */
+int job_run(const struct options *options, const struct plan *plan); /* returns the exit status */
+int job_explain_exec_error(const char *program, int error);          /* prints the cause, and returns the exit status */
+
+/* ---- pattern.c: Hydra's patterns for a line's start and a file's name ---- */
+
+struct origin {
+    int rank, size;
+    const char *host;
+};
+
+void pattern_check(const char *flag, const char *pattern);
+char *pattern_quote(const char *text); /* the caller frees it */
+
+/* Returns the length. A text that does not fit is cut. */
+size_t pattern_expand(char *text, size_t capacity, const char *pattern, struct origin origin);
+
+/* Opens the file for a rank's standard output or error. On failure it says why, and returns -1. */
+int pattern_open_file(const struct style *style, int target, struct origin origin);
+
+/* Ranks only append to a file that they share, so it is emptied before they start. */
+void pattern_empty_shared_files(const struct style *style, const char *host);
 
 /* ---- output.c: whole lines ---- */
 
-void output_start(int ranks, bool tag);
+void output_start(const struct style *style, int ranks, int world_size);
+
+/* Whether the style asks for more than tags, which any launcher can give. */
+bool output_needs_filter(const struct style *style);
+
+/* Under another launcher: sends this process's output through a new one, which applies the style. */
+void output_start_filter(const struct style *style, struct seat seat);
 
 /* A descriptor whose text goes to the launcher's `target` (1 or 2), or -1 and errno. */
 int output_open(int target, int rank, bool may_prompt);
@@ -114,10 +183,8 @@ void output_note(const char *text);
  * lost. */
 bool output_finish(const char *summary);
 
-/* ---- hostfile.c and mpi_launcher.c: jobs that Hydra or Open MPI starts ---- */
+/* ---- mpi_launcher.c: jobs that Hydra or Open MPI starts ---- */
 
-/* The hostfile's slots if it names only this host, or else 0. */
-int hostfile_local_slots(const struct options *options);
 _Noreturn void mpi_launcher_exec(const struct options *options);
 
 /* ---- run.c ---- */

@@ -27,26 +27,12 @@ static void close_inherited(void)
     closedir(folder);
 }
 
-static pid_t parent_of(pid_t process)
-{
-    char *path = cli_format("/proc/%d/status", process), line[256];
-    FILE *status = fopen(path, "re");
-    pid_t parent = 0;
-    while (status && !parent && fgets(line, sizeof line, status))
-        parent = strncmp(line, "PPid:", 5) == 0 ? (pid_t)strtol(line + 5, NULL, 10) : 0;
-    if (status)
-        fclose(status);
-    free(path);
-    return parent;
-}
-
 /* A launcher may have bound the spawner to one core, which its children must not all share. They get the cores of the
  * process that started the spawner. */
 static void leave_spawners_cores(pid_t spawner)
 {
-    enum { SETS = 8 }; /* Linux allows 8,192 processors, and a cpu_set_t holds 1,024 */
-    cpu_set_t mask[SETS];
-    pid_t launcher = environment_has_launcher() ? parent_of(spawner) : 0;
+    cpu_set_t mask[PLAN_MASK_SETS];
+    pid_t launcher = environment_has_launcher() ? launcher_parent_of(spawner) : 0;
     if (launcher && sched_getaffinity(launcher, sizeof mask, mask) == 0)
         sched_setaffinity(0, sizeof mask, mask);
 }
@@ -60,6 +46,8 @@ int spawn_main(int argc, char **argv)
     signal(SIGPIPE, SIG_DFL); /* Python ignores it, and that would pass to every child */
     close_inherited();
     leave_spawners_cores(getppid());
+    unsetenv("MPIEXEC_TIMEOUT"); /* these were meant for the parents' launcher */
+    unsetenv("HYDRA_HOST_FILE");
 
     struct cli_words words = {0};
     for (const char *const *word = (const char *[]){argv[0], "--oversubscribe", "--bind-to", "none", NULL}; *word;

@@ -29,30 +29,32 @@ static bool are_alike(const tutti_rank_state *a, const tutti_rank_state *b)
 }
 
 /* A row of several ranks has the numbers of its first and its last. `between` stands for those of the others. */
-static void print_ranks(int first, int last, const char *between)
+static void print_ranks(FILE *stream, int first, int last, const char *between)
 {
     char *ranks = first < 0 || last < 0 ? cli_format("?")
                   : first == last       ? cli_format("%d", first)
                                         : cli_format("%d%s%d", first, between, last);
-    printf("%-9s ", ranks);
+    fprintf(stream, "%-9s ", ranks);
     free(ranks);
 }
 
-static void print_row(const tutti_rank_state *first, const tutti_rank_state *last, int host_width, bool has_global)
+static void print_row(FILE *stream, const tutti_rank_state *first, const tutti_rank_state *last, int host_width,
+                      bool has_global)
 {
-    printf("%c ", first->is_odd ? '*' : ' ');
-    print_ranks(first->rank, last->rank, "-");
+    fprintf(stream, "%c ", first->is_odd ? '*' : ' ');
+    print_ranks(stream, first->rank, last->rank, "-");
     if (has_global)
-        print_ranks(first->global_rank, last->global_rank, "..");
-    printf("%-*s %-8d %-*s%s", host_width, first->host, first->pid, *first->call ? 11 : 0, first->state, first->call);
+        print_ranks(stream, first->global_rank, last->global_rank, "..");
+    fprintf(stream, "%-*s %-8d %-*s%s", host_width, first->host, first->pid, *first->call ? 11 : 0, first->state,
+            first->call);
     if (first->waited > 0)
-        printf(", %.1f s", first->waited);
+        fprintf(stream, ", %.1f s", first->waited);
     if (first->awaited >= 0)
-        printf(" for rank %d", first->awaited);
-    putchar('\n');
+        fprintf(stream, " for rank %d", first->awaited);
+    fputc('\n', stream);
 }
 
-static void print_comm(const tutti_rank_state *first, const tutti_rank_state *end, bool merges)
+static void print_comm(FILE *stream, const tutti_rank_state *first, const tutti_rank_state *end, bool merges)
 {
     int host_width = (int)strlen("HOST");
     bool has_global = false;
@@ -61,34 +63,35 @@ static void print_comm(const tutti_rank_state *first, const tutti_rank_state *en
         has_global |= rank->global_rank >= 0;
     }
     if (first->size > 0)
-        printf("\n\"%s\" (%08x), size %d", first->comm, first->comm_id, first->size);
-    printf("\n  %-9s %s%-*s %-8s %-11s%s\n", "RANK", has_global ? "GLOBAL    " : "", host_width, "HOST", "PID", "STATE",
-           "CURRENT OR LAST CALL");
+        fprintf(stream, "\n\"%s\" (%08x), size %d", first->comm, first->comm_id, first->size);
+    fprintf(stream, "\n  %-9s %s%-*s %-8s %-11s%s\n", "RANK", has_global ? "GLOBAL    " : "", host_width, "HOST", "PID",
+            "STATE", "CURRENT OR LAST CALL");
     for (const tutti_rank_state *last; first < end; first = last + 1) {
         for (last = first; merges && last + 1 < end && are_alike(last, last + 1);)
             last++;
-        print_row(first, last, host_width, has_global);
+        print_row(stream, first, last, host_width, has_global);
     }
 }
 
-static void print_job(const tutti_job *job, bool shows_all)
+void status_print_job(FILE *stream, const tutti_job *job, bool shows_all)
 {
     int quiet = 0, hidden = 0;
     json_t *rails = rails_of_job(job);
-    watch_print_heading(stdout, job);
-    rails_print_faults(stdout, rails, shows_all);
+    watch_print_heading(stream, job);
+    rails_print_faults(stream, rails, shows_all);
     json_decref(rails);
     for (const tutti_rank_state *first = job->ranks, *end; first < job->ranks + job->rank_count; first = end) {
         bool is_notable = shows_all;
         for (end = first; end < job->ranks + job->rank_count && end->comm_id == first->comm_id; end++)
             is_notable |= end->is_odd || end->waited > 0;
         if (is_notable || first == job->ranks || (first->size > 1 && ++quiet < MAX_QUIET_COMMS))
-            print_comm(first, end, !shows_all && end - first > MAX_ROWS);
+            print_comm(stream, first, end, !shows_all && end - first > MAX_ROWS);
         else
             hidden++;
     }
     if (hidden)
-        printf("\nNobody waits in %d more communicator%s, which --all shows.\n", hidden, hidden == 1 ? "" : "s");
+        fprintf(stream, "\nNobody waits in %d more communicator%s, which --all shows.\n", hidden,
+                hidden == 1 ? "" : "s");
 }
 
 static json_t *rank_as_json(int rank)
@@ -120,7 +123,7 @@ static void show_job(const tutti_job *job, void *context)
         json_array_append_new(view->jobs, job_as_json(job));
     } else {
         fputs(view->count ? "\n\n" : "", stdout);
-        print_job(job, view->shows_all);
+        status_print_job(stdout, job, view->shows_all);
     }
     if (view->count++ == 0 && view->trace && tutti_job_write_trace(job, view->trace) != TUTTI_OK)
         cli_fail("%s", tutti_last_error());

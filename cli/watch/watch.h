@@ -30,6 +30,10 @@ struct json_t *rails_of_job(const tutti_job *job);
  * that are at fault. Returns the number of lines. */
 int rails_print_faults(FILE *stream, const struct json_t *rails, bool shows_all);
 
+/* ---- status.c ---- */
+
+void status_print_job(FILE *stream, const tutti_job *job, bool shows_all); /* it needs the counters */
+
 /* ---- rates.c ---- */
 
 struct frame {

@@ -317,6 +317,7 @@ void watcher_spread_faults(void);
 struct process {
     tutti_comm *world; /* all ranks of the job; NULL unless MPI_Init or a session has started it */
     int rank, size;
+    int appnum;                    /* or -1 */
     unsigned long long name_scope; /* of published names: the same in a job and in all that it spawns */
     int thread_level;
     _Atomic enum phase phase; /* of MPI_Init and MPI_Finalize */

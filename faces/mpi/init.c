@@ -44,6 +44,7 @@ static int join(void)
     process.may_have_devices = tutti_device_is_possible();
     process.rank = tutti_comm_rank(process.world);
     process.size = tutti_comm_size(process.world);
+    process.appnum = tutti_launcher_appnum();
     process.name_scope = tutti_comm_process(process.world, 0);
     info_describe_environment();
     return start_tolerance_if_set();

@@ -17,14 +17,6 @@ static const int *universe_size(void)
     return &universe;
 }
 
-static const int *appnum(void)
-{
-    static int number;
-    const char *text = getenv("TUTTI_APPNUM");
-    number = text ? (int)strtol(text, NULL, 10) : 0;
-    return text ? &number : NULL;
-}
-
 /* Returns whether `keyval` is a predefined key of communicators. Sets *value to NULL if that attribute is not set. */
 static bool comm_predefines(int keyval, const int **value)
 {
@@ -36,7 +28,7 @@ static bool comm_predefines(int keyval, const int **value)
     case MPI_WTIME_IS_GLOBAL: *value = &truth[false]; return true;
     case MPI_LASTUSEDCODE: *value = &last_used_error_code; return true;
     case MPI_UNIVERSE_SIZE: *value = universe_size(); return true;
-    case MPI_APPNUM: *value = appnum(); return true;
+    case MPI_APPNUM: *value = process.appnum < 0 ? NULL : &process.appnum; return true;
 #ifdef MPIX_FT
     case MPIX_FT: *value = &truth[process.tolerates_faults]; return true;
 #endif

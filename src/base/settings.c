@@ -249,8 +249,9 @@ static const struct setting table[] = {
 };
 
 /* Variables that `tutti run` sets, or that the compiler wrappers read. */
-static const char *const other_names[] = {"TUTTI_RESPAWNED", "TUTTI_OUTER_LAUNCHER", "TUTTI_MPICC",  "TUTTI_MPICXX",
-                                          "TUTTI_MPIFORT",   "TUTTI_PARENT_PORT",    "TUTTI_APPNUM", NULL};
+static const char *const other_names[] = {
+    "TUTTI_RESPAWNED",  "TUTTI_OUTER_LAUNCHER", "TUTTI_ADDED_VARIABLES", "TUTTI_APPNUM",  "TUTTI_PARENT_PORT",
+    "TUTTI_SPLIT_HOST", "TUTTI_MPICC",          "TUTTI_MPICXX",          "TUTTI_MPIFORT", NULL};
 
 static const struct setting *find_setting(const char *name)
 {

@@ -100,6 +100,8 @@ struct daemon daemon_find(int rank, int size)
         child = parent;
     if (!kind || read_variable(child, kind->rank, false) != rank || read_variable(child, kind->size, false) != size)
         return (struct daemon){0};
+    if (kind != keeper && read_variable(child, "TUTTI_SPLIT_HOST", false) > 0) /* other daemons have local ranks too */
+        return (struct daemon){0};
     int local_rank = read_variable(child, kind->local_rank, false);
     int local_size = read_variable(child, kind->local_size, kind->lists_ranks);
     if (local_rank < 0 || local_rank >= local_size || local_size > TUTTI_MAX_HOST_RANKS)

@@ -194,14 +194,14 @@ static tutti_status use_cray_shasta(struct launcher *launcher)
     return read_number("PMI_CONTROL_PORT", "PALS_APID", 1, UINT16_MAX, &launcher->master_port);
 }
 
-/* Whether a PMI launcher runs between `tutti run` and this process. `tutti run` saves the PMI variables that it saw in
+/* Whether a PMI launcher runs between `tutti run` and this process. `tutti run` saves the PMI variables that it left in
  * TUTTI_OUTER_LAUNCHER, so any change is from an inner launcher. */
 static bool has_inner_launcher(void)
 {
+    const char *note = TEXT("%s/%s/%s/%s", variable("PMI_RANK"), variable("PMI_SIZE"), variable("PMIX_NAMESPACE"),
+                            is_set("PMI_SIZE") ? variable("PMI_FD") : "");
     return (is_set("PMI_SIZE") || is_set("PMIX_NAMESPACE")) && is_set("TUTTI_OUTER_LAUNCHER") &&
-           strcmp(TEXT("%s/%s/%s", variable("PMI_RANK"), variable("PMI_SIZE"), variable("PMIX_NAMESPACE")),
-                  variable("TUTTI_OUTER_LAUNCHER")) != 0 &&
-           !is_set("TORCHELASTIC_RUN_ID");
+           strcmp(note, variable("TUTTI_OUTER_LAUNCHER")) != 0 && !is_set("TORCHELASTIC_RUN_ID");
 }
 
 /* Whether RANK and WORLD_SIZE were set inside the launcher that started `started` processes, as by torchrun under srun,
@@ -309,6 +309,16 @@ void tutti_launcher_abort(int status, const char *reason)
             break;
     pmi_abort(status);
     pmix_abort(status, reason ? reason : "");
+}
+
+int tutti_launcher_appnum(void)
+{
+    int number = pmi_appnum();
+    if (number < 0)
+        number = pmix_appnum();
+    if (number < 0 && is_set("TUTTI_APPNUM"))
+        read_number("TUTTI_APPNUM", "", 0, INT_MAX, &number);
+    return number < 0 && is_number("PMI_SIZE", 1) ? 0 : number; /* one rank does not connect */
 }
 
 void launcher_describe(fact_visitor *visit, void *context)

@@ -63,6 +63,10 @@ tutti_status pmix_open(struct launcher *launcher);
 
 extern const struct spawner hydra_spawner, openmpi_spawner;
 
+/* These give -1 unless this process has connected. */
+int pmi_appnum(void);
+int pmix_appnum(void);
+
 /* These do nothing unless this process has connected. An exit in failure calls them too, once a rank is known to have
  * exited before it joined: the launcher would leave the other hosts' ranks waiting for it. */
 void pmi_abort(int status);

@@ -179,6 +179,14 @@ static void finalize(int exit_status, void *unused)
         pmi_abort(exit_status);
 }
 
+int pmi_appnum(void)
+{
+    char value[WORD_BYTES];
+    bool is_given = pmi.owner == getpid() && request("appnum", pmi.timeout, "cmd=get_appnum\n") == TUTTI_OK &&
+                    find_value("appnum=", value);
+    return is_given ? (int)strtol(value, NULL, 10) : -1;
+}
+
 /* It has no reply. */
 void pmi_abort(int status)
 {

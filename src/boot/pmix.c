@@ -144,6 +144,14 @@ static tutti_status connect_to_server(void)
     return TUTTI_OK;
 }
 
+int pmix_appnum(void)
+{
+    uint32_t number = 0;
+    bool is_given =
+        pmix.owner == getpid() && get(pmix.self.rank, PMIX_APPNUM, PMIX_UINT32, &number, sizeof number) == TUTTI_OK;
+    return is_given ? (int)number : -1;
+}
+
 tutti_status pmix_open(struct launcher *launcher)
 {
     if (pmix.owner && pmix.owner != getpid())
@@ -209,6 +217,11 @@ tutti_status pmix_open(struct launcher *launcher)
     (void)launcher;
     pmix_version();
     return fail(TUTTI_ERR_SYSTEM, "the launcher speaks PMIx, but %s", tutti_last_error());
+}
+
+int pmix_appnum(void)
+{
+    return -1;
 }
 
 void pmix_abort(int status, const char *reason)
