@@ -655,6 +655,17 @@ tutti_status tutti_deregister(tutti_region *region);
 void tutti_warn(const char *text);
 void tutti_inform(const char *text);
 
+/* A function of a library that is built on Tutti, such as MPI_File_close. */
+typedef struct tutti_caller {
+    char name[39];
+    char is_composite; /* its operations do not have the program's arguments, so reports leave those out */
+} tutti_caller;
+
+/* Such a function sets this as it starts, and restores it as it returns. On all ranks, errors, `tutti status` and
+ * traces then give its name in place of those of the operations that this thread starts or waits for, and of those that
+ * its tasks do. The caller must outlast their communicators. It is a variable, since a call would slow the quickest. */
+extern __thread const tutti_caller *tutti_current_caller __attribute__((tls_model("initial-exec")));
+
 enum { TUTTI_MAX_LABELS = 8 };
 
 typedef struct tutti_label {

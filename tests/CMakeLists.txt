@@ -66,6 +66,10 @@ endforeach()
 
 add_executable(ends jobs/ends.c)
 target_link_libraries(ends PRIVATE mpi_abi)
+foreach(library mpi_abi mpi openmpi)
+  add_executable(calls_${library} jobs/calls.c)
+  target_link_libraries(calls_${library} PRIVATE ${library})
+endforeach()
 
 add_executable(trampoline_client trampoline/client.c)
 target_link_libraries(trampoline_client PRIVATE Threads::Threads ${CMAKE_DL_LIBS})

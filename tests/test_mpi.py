@@ -527,7 +527,7 @@ SPECIAL_OBJECTS = """MPI_Comm half, inter, ring; MPI_Datatype wide; MPI_Op op; s
     MPI_Type_contiguous(100, MPI_INT, &wide); MPI_Type_commit(&wide); MPI_Op_create(keep_right, 1, &op);"""
 KEEP_RIGHT = "static void keep_right(void *left, void *right, int *count, MPI_Datatype *type) {}"
 
-# Each call has a count of n, and is listed under its name in reports.
+# Each call has a count of n, and is listed under the kind of collective that the engine runs for it.
 SPECIAL_CALLS = {
     "sparse_allgather": ("ring", "MPI_Neighbor_allgather(in, n, MPI_INT, out, n, MPI_INT, ring)"),
     "sparse_alltoall": ("ring", "ones[0] = n; MPI_Alltoallw(in, ones, places, ints, out, ones, places, ints, ring)"),
@@ -536,6 +536,10 @@ SPECIAL_CALLS = {
     "inter_reduce": ("inter", "MPI_Reduce(in, out, n, MPI_INT, MPI_SUM, root, inter)"),
     "allreduce": ("ring", "MPI_Allreduce(MPI_IN_PLACE, many, n, wide, op, ring)"),
 }
+
+
+def function_of(name):
+    return re.search(r"(MPI_\w+)\(", SPECIAL_CALLS[name][1])[1]
 
 
 @pytest.fixture
@@ -557,15 +561,14 @@ def test_a_rank_that_makes_another_call_is_named_in_any_kind_of_collective(job, 
     other = "MPI_Neighbor_alltoall" if name == "sparse_allgather" else "MPI_Allgather"
     executable = special(name, f"if (rank == 3) {other}(in, 1, MPI_INT, out, 1, MPI_INT, comm); else")
     result = job(4, executable, env={"TUTTI_TRANSPORTS": transports}, check=False)
-    assert re.search(rf"#\d+ on .*: rank 3 \(.*\) \w+ \w*all\w+.*, ranks 0-2 \w+ {name}\b", result.stderr), (
-        result.stderr
-    )
+    calls = rf"rank 3 \(.*\) called {other}\b.*, ranks 0-2 called {function_of(name)}\b"
+    assert re.search(rf"#\d+ on .*: {calls}", result.stderr), result.stderr
 
 
 @pytest.mark.parametrize("name", SPECIAL_CALLS)
 def test_a_rank_with_another_count_is_named_in_any_kind_of_collective(job, special, name):
     result = job(4, special(name, "n += rank == 3;"), check=False)
-    assert re.search(rf"{name} #\d+ on .*rank 3 \(", result.stderr), result.stderr
+    assert re.search(rf"{function_of(name)} #\d+ on .*rank 3 \(", result.stderr), result.stderr
 
 
 @pytest.mark.parametrize("name", SPECIAL_CALLS)
@@ -573,7 +576,7 @@ def test_a_late_rank_is_named_in_any_kind_of_collective(build, run, start, speci
     executable = special(name, "if (rank == 3) pause();")
     process = start(build / "bin/tutti", "run", "-n", 4, executable, env={"TUTTI_STALL": 0.3})
     wait_until(lambda: re.search(r"#\d+ on .*rank 3 \(.* has not", process.output(2)))
-    assert re.search(rf"waiting .*\b{name} #\d+", run(build / "bin/tutti", "status").stdout)
+    assert re.search(rf"waiting .*\b{function_of(name)} #\d+", run(build / "bin/tutti", "status").stdout)
 
 
 def test_the_deadline_is_the_one_that_is_set(job, program):

@@ -127,10 +127,15 @@ static inline bool is_tag(int tag)
  * invalid or the source is MPI_PROC_NULL. */
 static ALWAYS_INLINE bool translate_valid_match(const struct comm *comm, int *source, int *tag)
 {
-    if ((!is_peer(comm, *source) && *source != MPI_ANY_SOURCE) || (!is_tag(*tag) && *tag != MPI_ANY_TAG))
+    bool has_source = is_peer(comm, *source);
+    if (!has_source && *source != MPI_ANY_SOURCE)
         return false;
-    *source = *source < 0 ? TUTTI_ANY_SOURCE : comm->first_peer + *source;
-    *tag = *tag < 0 ? TUTTI_ANY_TAG : *tag;
+    if (!is_tag(*tag)) {
+        if (*tag != MPI_ANY_TAG)
+            return false;
+        *tag = TUTTI_ANY_TAG;
+    }
+    *source = has_source ? comm->first_peer + *source : TUTTI_ANY_SOURCE;
     return true;
 }
 

@@ -210,7 +210,7 @@ bool is_on_device(const void *buffer);
  * others. */
 static ALWAYS_INLINE bool is_plain(MPI_Count count, const struct datatype *type, size_t *bytes)
 {
-    return type && type->is_plain && count >= 0 && !__builtin_mul_overflow(count, type->size, bytes);
+    return type && type->is_plain && count >= 0 && !__builtin_mul_overflow((size_t)count, (size_t)type->size, bytes);
 }
 
 static ALWAYS_INLINE bool is_plain_on_host(const void *buffer, MPI_Count count, const struct datatype *type,

@@ -375,6 +375,19 @@ bool tool_is_initialized(void);
 
 /* ---- What the entry points pass ---- */
 
+/* Has the engine's reports name `caller`, until caller_leave() is given the result. */
+static ALWAYS_INLINE const tutti_caller *caller_enter(const tutti_caller *caller)
+{
+    const tutti_caller *outer = tutti_current_caller;
+    tutti_current_caller = caller;
+    return outer;
+}
+
+static ALWAYS_INLINE void caller_leave(const tutti_caller *outer)
+{
+    tutti_current_caller = outer;
+}
+
 enum form { BLOCKING, NONBLOCKING, PERSISTENT };
 enum send_mode { SEND_STANDARD, SEND_SYNCHRONOUS, SEND_BUFFERED };
 enum file_pointer { EXPLICIT, INDIVIDUAL, SHARED };

@@ -252,7 +252,7 @@ SHORT_PATH int mpi_probe(int source, int tag, struct comm *comm, int *flag, stru
                          MPI_Status *status)
 {
     bool is_null = true;
-    tutti_envelope envelope = {MPI_PROC_NULL + comm->first_peer, MPI_ANY_TAG, 0};
+    tutti_envelope envelope;
     int ticket = 0;
     TRY(translate_match(comm, &source, &tag, &is_null));
     double seconds = flag ? 0 : INFINITY;
@@ -263,6 +263,8 @@ SHORT_PATH int mpi_probe(int source, int tag, struct comm *comm, int *flag, stru
         *flag = found == TUTTI_OK;
     if (found != TUTTI_OK)
         return found == TUTTI_PENDING ? MPI_SUCCESS : fail_engine(found);
+    if (is_null)
+        envelope = (tutti_envelope){MPI_PROC_NULL + comm->first_peer, MPI_ANY_TAG, 0};
     status_set(status, envelope.source - comm->first_peer, envelope.tag, envelope.bytes);
     if (message && is_null) {
         *message = &no_message;

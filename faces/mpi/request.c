@@ -262,6 +262,7 @@ int request_launch(struct request *request, int error, enum form form, MPI_Statu
 {
     request->is_blocking = form == BLOCKING;
     request->is_persistent = form == PERSISTENT;
+    request->caller = tutti_current_caller;
     if (!error && form != PERSISTENT)
         error = request_start(request);
     if (error && form == NONBLOCKING)
@@ -380,10 +381,14 @@ static NOINLINE int start_in_general(struct request *request)
 SHORT_PATH int mpi_start(struct request **handle)
 {
     struct request *request = *handle;
+    int error = MPI_SUCCESS;
+    const tutti_caller *outer = caller_enter(request->caller);
     if (!request->is_simple || !request->is_persistent || request_is_active(request))
-        return start_in_general(request);
-    request_set_started(request, part_start(request->tutti, request->parts));
-    return MPI_SUCCESS;
+        error = start_in_general(request);
+    else
+        request_set_started(request, part_start(request->tutti, request->parts));
+    caller_leave(outer);
+    return error;
 }
 
 static ALWAYS_INLINE int complete(struct request **request, int *flag, MPI_Status *status, bool keep)

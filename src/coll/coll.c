@@ -64,11 +64,11 @@ static __attribute__((noinline)) enum step start_premul(struct team *team, const
     return follow_premul(team, start(team, &premul->gather, ~call_signature(&premul->gather, team->size)));
 }
 
-SHORT_PATH enum step coll_start(struct team *team, const struct call *call)
+SHORT_PATH enum step coll_start(struct team *team, const struct call *call, uint64_t signature)
 {
     if (unlikely(call->reducer.op == OP_PREMUL_SUM))
         return start_premul(team, call);
-    return start(team, call, call_signature(call, team->size));
+    return start(team, call, signature);
 }
 
 SHORT_PATH enum step coll_step(struct team *team)

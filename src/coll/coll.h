@@ -5,8 +5,9 @@
 #include "coll/plan/executor.h"
 #include "coll/shm/shm.h"
 
-/* Starts a call and runs its first step. *call must last until a step returns STEP_DONE, or until coll_stop(). */
-enum step coll_start(struct team *team, const struct call *call);
+/* Starts a call and runs its first step. *call must last until a step returns STEP_DONE, or until coll_stop().
+ * `signature` is its call_signature(). */
+enum step coll_start(struct team *team, const struct call *call, uint64_t signature);
 
 /* Never waits. */
 enum step coll_step(struct team *team);

@@ -109,6 +109,8 @@ static tutti_status prepare(struct engine *engine, const struct creation *spec, 
     }
     *creation = *spec;
     creation->comm = *comm;
+    if ((creation->caller = tutti_current_caller) && spec->parent) /* the bootstrap's own errors all say "init" */
+        creation->verb = creation->caller->name;
     engine_lock(engine);
     list_append(&engine->creations, &creation->in_all);
     (*comm)->creation = creation;

@@ -288,8 +288,9 @@ static void start_allgather(struct creation *creation)
     }
     char *entries = (char *)(request + 1);
     char *own = memcpy(entries + bytes * (size_t)parent->team.rank, &creation->own, bytes);
-    *request = (tutti_request){REQUEST_COLLECTIVE, parent, .extra_bytes = all_bytes, .on_complete = on_allgather,
-                               .creation = creation};
+    *request = (tutti_request){
+        REQUEST_COLLECTIVE,  parent, creation->caller, .extra_bytes = all_bytes, .on_complete = on_allgather,
+        .creation = creation};
     request->call =
         (struct call){CALL_ALLGATHER, .send = {own, bytes}, .recv = {entries, bytes}, .reducer = NO_REDUCER};
     comm_enqueue(parent, creation->allgather = request);
@@ -358,7 +359,7 @@ static void describe_wait(struct creation *creation, char text[ERROR_BYTES])
 static void note_wait(struct creation *creation, double seconds, const char *awaited)
 {
     struct wait wait = {seconds, .awaited = NOBODY};
-    snprintf(wait.verb, sizeof wait.verb, "%s", creation->verb);
+    wait_set_name(&wait, creation->caller, creation->verb);
     diag_note_wait(&creation->comm->diag, WAIT_CREATION, creation, &wait);
     if (creation->bootstrap && creation->rank < 2 && creation->comm->engine->settings.stall > 0 &&
         seconds >= creation->comm->engine->settings.stall && !creation->is_reported) {

@@ -26,6 +26,8 @@ struct creation {
     uint64_t tag;             /* of a subset */
     union creation_entry own; /* in an init, the id */
 
+    const tutti_caller *caller; /* or NULL */
+
     /* What it waits for. At most one is set. */
     struct bootstrap *bootstrap;
     tutti_request *allgather;
@@ -35,8 +37,8 @@ struct creation {
 
     struct host_arena_setup host_arena;
 
-    double timeout;               /* its own, as in comm_timeout() */
-    char prefix[NAME_BYTES + 24]; /* of errors */
+    double timeout;                                      /* its own, as in comm_timeout() */
+    char prefix[NAME_BYTES + sizeof(tutti_caller) + 16]; /* of errors */
     struct list in_all;
     struct timer timer;
     int ticks;

@@ -41,6 +41,7 @@ static ALWAYS_INLINE void message_init(tutti_request *request, tutti_comm *comm,
 {
     request->kind = message->kind;
     request->comm = comm;
+    request->caller = tutti_current_caller;
     request->watchdog = (struct watchdog){0};
     request->envelope = message->envelope;
     request->transfer.buffer = message->is_packed ? packed_start(0) : message->buffer;
@@ -67,7 +68,7 @@ static ALWAYS_INLINE enum fast_send send_fast(tutti_comm *comm, const void *data
     if (has_request && link_join_burst(to.peer, bytes)) {
         result = FAST_SEND_TO_BATCH;
     } else if (link_send_fast(&comm->team.mailbox, to, tag, 0, data, bytes)) {
-        recorder_message(&comm->diag.recorder, CALL_SEND, rank, tag, bytes);
+        recorder_message(&comm->diag.recorder, CALL_SEND, rank, tag, bytes, tutti_current_caller);
         if (receipt)
             *receipt = receipt_add(comm->engine, (struct receipt){comm->team.mailbox.id, rank, tag,
                                                                   link_last_token(to.peer), (uint32_t)bytes});
@@ -87,7 +88,7 @@ static ALWAYS_INLINE bool recv_fast(tutti_comm *comm, void *buffer, size_t room,
     for (; polls && result == FAST_RECV_EMPTY && engine_try_lock(comm->engine); polls--) {
         result = link_recv_fast(&team->mailbox, team->members[rank].mailbox.peer, buffer, room, &found);
         if (result == FAST_RECV_DONE)
-            recorder_message(&comm->diag.recorder, CALL_RECV, rank, tag, room);
+            recorder_message(&comm->diag.recorder, CALL_RECV, rank, tag, room, tutti_current_caller);
         else if (result == FAST_RECV_UNFIT)
             team_peer(team, rank); /* so that the next receive has it */
         engine_unlock(comm->engine);

@@ -123,7 +123,7 @@ SHORT_PATH void message_start(tutti_request *request, bool is_batched)
     struct transfer *transfer = &request->transfer;
     request->number =
         recorder_message(&request->comm->diag.recorder, request->kind == REQUEST_SEND ? CALL_SEND : CALL_RECV,
-                         transfer->rank, transfer->tag, transfer->bytes);
+                         transfer->rank, transfer->tag, transfer->bytes, request->caller);
     if (request->kind == REQUEST_SEND)
         (is_batched ? link_send_batched : link_send)(&team->mailbox, team_address(team, transfer->rank), transfer);
     else
@@ -137,6 +137,15 @@ SHORT_PATH void messages_leave_running(struct engine *engine)
         engine_expect_work(engine);
 }
 
+/* A function that only waits, like MPI_Wait, leaves tutti_current_caller NULL, so that texts name the one that has made
+ * the request. Returns the value to restore. */
+static const tutti_caller *adopt_caller(const tutti_request *request)
+{
+    const tutti_caller *outer = tutti_current_caller;
+    tutti_current_caller = outer ? outer : request->caller;
+    return outer;
+}
+
 /* In a communicator that tolerates losses. */
 static tutti_status explain_loss(const tutti_request *request, tutti_status status)
 {
@@ -145,8 +154,10 @@ static tutti_status explain_loss(const tutti_request *request, tutti_status stat
     engine_lock(comm->engine);
     for (int other = 0; request->transfer.rank == TUTTI_ANY_SOURCE && other < comm->team.size; other++)
         rank = comm->members[other].lost_as == comm->lost_count ? other : rank;
+    const tutti_caller *outer = adopt_caller(request);
     fail(status, "%s: %s", OPERATION_TEXT(&comm->diag, request->kind == REQUEST_SEND ? CALL_SEND : CALL_RECV),
          LOSS_TEXT(&comm->diag, rank));
+    tutti_current_caller = outer;
     engine_unlock(comm->engine);
     return status;
 }
@@ -209,7 +220,8 @@ static tutti_status message_result(tutti_request *request, tutti_status status)
 static __attribute__((cold)) void start_agreement(tutti_request *request)
 {
     tutti_comm *comm = request->comm;
-    struct agree_call call = {AGREE_FLAGS, "agreement", comm, .count = comm->team.size, .flags = *request->flags};
+    struct agree_call call = {AGREE_FLAGS, request->caller ? request->caller->name : "agreement", comm,
+                              .count = comm->team.size, .flags = *request->flags};
     if (!comm->is_closed && !(request->agreement = agree_start(&call)))
         fault_withdraw(comm, fail(TUTTI_ERR_MEMORY, "no memory for an agreement"));
 }
@@ -368,6 +380,17 @@ static ALWAYS_INLINE tutti_status poll_one(tutti_request *request)
     return status > TUTTI_PENDING ? collective_error(comm) : status;
 }
 
+static __attribute__((noinline)) bool run_watchdog(tutti_request *request)
+{
+    unsigned kind = request->kind == REQUEST_SEND       ? CALL_SEND
+                    : request->kind == REQUEST_FINALIZE ? RECORD_FINALIZE
+                                                        : CALL_RECV;
+    const tutti_caller *outer = adopt_caller(request);
+    bool must_poll = watchdog_check(&request->watchdog, request->comm, kind, &request->transfer);
+    tutti_current_caller = outer;
+    return must_poll;
+}
+
 /* Tells whether to poll again before sleeping. A collective is checked by the thread that steps it, and a creation by
  * its timer. */
 static ALWAYS_INLINE bool check_watchdog(tutti_request *request, bool is_last_poll, double deadline)
@@ -378,13 +401,7 @@ static ALWAYS_INLINE bool check_watchdog(tutti_request *request, bool is_last_po
     bool is_test = deadline == 0 && is_message(request->kind) && !load_relaxed(&request->comm->left_count);
     bool is_due = is_test ? watchdog_is_due_in_test(engine, &request->watchdog)
                           : watchdog_is_due(engine, &request->watchdog) || is_last_poll;
-    if (!is_due)
-        return false;
-    return watchdog_check(&request->watchdog, request->comm,
-                          request->kind == REQUEST_SEND       ? CALL_SEND
-                          : request->kind == REQUEST_FINALIZE ? RECORD_FINALIZE
-                                                              : CALL_RECV,
-                          &request->transfer);
+    return is_due && run_watchdog(request);
 }
 
 /* A thread steps its own communicator first, so that ranks with a thread each reduce in parallel. A finalize waits for

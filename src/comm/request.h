@@ -29,7 +29,8 @@ struct outcome {
 
 struct tutti_request {
     enum request_kind kind;
-    tutti_comm *comm; /* held, unless on_complete is set; NULL in a group or a task */
+    tutti_comm *comm;           /* held, unless on_complete is set; NULL in a group or a task */
+    const tutti_caller *caller; /* tutti_current_caller, as it was made; not set in a group */
     union {
         struct list in_group;
         tutti_request *next_spare;
@@ -127,6 +128,7 @@ static inline void request_init(tutti_request *request, enum request_kind kind, 
 {
     request->kind = kind;
     request->comm = comm;
+    request->caller = tutti_current_caller;
     request->watchdog = (struct watchdog){0};
     comm_hold(comm);
 }

@@ -16,7 +16,9 @@ static tutti_status start(struct engine *engine, tutti_status (*step)(void *cont
         pool_free(task, sizeof *task);
         return status;
     }
-    *task = (tutti_request){.kind = REQUEST_TASK, .task = {step, context, serves, .outcome = {TUTTI_PENDING}}};
+    *task = (tutti_request){.kind = REQUEST_TASK,
+                            .caller = tutti_current_caller,
+                            .task = {step, context, serves, .outcome = {TUTTI_PENDING}}};
     pthread_mutex_lock(&engine->task_lock);
     list_append(&engine->tasks, &task->task.in_tasks);
     engine->task_count++;

@@ -4,7 +4,6 @@
 #include "comm/request.h"
 
 #include <math.h>
-#include <stdio.h>
 
 static const double check_seconds = 0.01;
 static const double first_ping_seconds = 0.1, unlinked_ping_seconds = 0.3, ping_seconds = 0.4;
@@ -195,6 +194,7 @@ static void note_wait(struct watchdog *watchdog, tutti_comm *comm, unsigned kind
     if (transfer)
         wait.record = (struct call_record){
             kind, TUTTI_UINT8, OP_NONE, .rank = transfer->rank, transfer->bytes, (uint64_t)(int64_t)transfer->tag};
+    record_set_caller(&wait.record, tutti_current_caller);
     diag_note_wait(&comm->diag, transfer ? WAIT_MESSAGE : WAIT_COLLECTIVE, watchdog, &wait);
 }
 
@@ -283,10 +283,10 @@ tutti_status watchdog_connect(struct watchdog *watchdog, tutti_comm *comm, int r
         return status;
     count_idle(watchdog, 0, now);
     struct wait wait = {watchdog->idle, .awaited = rank};
-    snprintf(wait.verb, sizeof wait.verb, "%s", verb);
+    wait_set_name(&wait, tutti_current_caller, verb);
     diag_note_wait(&comm->diag, WAIT_CREATION, watchdog, &wait);
     if (timeout && watchdog->idle >= timeout)
-        fail_for_timeout(comm, TEXT("%s on \"%s\"", verb, comm->name), rank, timeout);
+        fail_for_timeout(comm, TEXT("%s on \"%s\"", record_name(&wait.record), comm->name), rank, timeout);
     else
         fault_check_descriptors(comm, watchdog->idle);
     return status;

@@ -98,7 +98,7 @@ enum step host_op_step(struct work *work)
         return after_step(work, STEP_DONE);
     host_op->call.reducer.is_on_device = false;
     host_op->is_running = true;
-    return after_step(work, coll_start(team, &host_op->call));
+    return after_step(work, coll_start(team, &host_op->call, call_signature(&host_op->call, team->size)));
 }
 
 enum step host_op_start(struct work *work)
@@ -119,5 +119,5 @@ enum step host_op_start(struct work *work)
         host_op->is_counting = true; /* the ranks first agree on the number of pieces */
     }
     host_op->is_running = true;
-    return after_step(work, coll_start(team, &host_op->call));
+    return after_step(work, coll_start(team, &host_op->call, call_signature(&host_op->call, team->size)));
 }

@@ -56,8 +56,8 @@ static void write_comm(const struct sink *sink, const struct diag_comm *comm)
         double bytes = (double)load_relaxed(&count->bytes) * (is_per_rank ? comm->team->size : 1);
         if (calls == 0)
             continue;
-        counter_write(sink, COUNTER_CALLS, calls, owner, LABELS("operation", record_name(kind)));
-        counter_write(sink, COUNTER_BYTES, bytes, owner, LABELS("operation", record_name(kind)));
+        counter_write(sink, COUNTER_CALLS, calls, owner, LABELS("operation", record_kind_name(kind)));
+        counter_write(sink, COUNTER_BYTES, bytes, owner, LABELS("operation", record_kind_name(kind)));
         collective_bytes += kind == CALL_SEND || kind == CALL_RECV ? 0 : bytes;
     }
     if (collective_bytes > 0 && shares_memory(comm->team))

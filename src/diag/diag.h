@@ -126,7 +126,8 @@ void diag_compare(struct diag_comm *comm, int rank, uint64_t number, uint64_t ha
 
 /* ---- Text, which lasts as that of TEXT() does ---- */
 
-/* `allreduce #412 on "world"`. For a collective, the recorder's last entry overrides `kind`. */
+/* `allreduce #412 on "world"`. For a collective, the recorder's last entry overrides `kind`. For any other,
+ * tutti_current_caller does. */
 #define OPERATION_TEXT(comm, kind) text_of_operation(EMPTY_TEXT, comm, kind)
 char *text_of_operation(char text[ERROR_BYTES], struct diag_comm *comm, unsigned kind);
 

@@ -381,8 +381,9 @@ void diag_note_destroy(struct engine *engine, const void *waiter, const struct p
             diag_forget_wait(comm, WAIT_CREATION, waiter);
         for (int rank = 0; peer && comm->is_created && comm->id && rank < comm->team->size; rank++) {
             if (team_used_peer(comm->team, rank) == peer) {
-                diag_note_wait(comm, WAIT_CREATION, waiter,
-                               &(struct wait){seconds, .verb = "destroy", .awaited = rank});
+                struct wait wait = {seconds, .awaited = rank};
+                wait_set_name(&wait, tutti_current_caller, "destroy");
+                diag_note_wait(comm, WAIT_CREATION, waiter, &wait);
                 return;
             }
         }

@@ -3,6 +3,7 @@
 #include <inttypes.h>
 #include <math.h>
 #include <stdlib.h>
+#include <string.h>
 
 enum { MAX_GROUPS = 4, MAX_CHAIN = 16 };
 static const double cycle_seconds = 0.9; /* reports are not simultaneous, so shorter waits prove no cycle */
@@ -14,7 +15,7 @@ void text_append_call(char *text, size_t capacity, const struct rank_status *sta
     const struct wait *wait = status_wait(status);
     const struct call_record *last = status_collective(status, status->started);
     if (wait == &status->waits[WAIT_CREATION])
-        text_append(text, capacity, "%s", wait->verb);
+        text_append(text, capacity, "%s", record_name(&wait->record));
     else if (wait == &status->waits[WAIT_MESSAGE])
         text_append_record(text, capacity, &wait->record, 0);
     else if (last)
@@ -41,9 +42,17 @@ static uint64_t hash_at(const struct rank_status *status, uint64_t number)
     return record ? record_hash(record) : status && status->started >= number ? HASH_OVERWRITTEN : HASH_NOT_CALLED;
 }
 
+/* Different functions may come to one operation, as MPI_Finalize and MPI_Barrier do. They match, but are listed apart.
+ */
+static uint64_t group_at(const struct rank_status *status, uint64_t number)
+{
+    uint64_t hash = hash_at(status, number);
+    return hash > HASH_OVERWRITTEN ? hash_text(hash, status_collective(status, number)->caller.name) | 2 : hash;
+}
+
 bool mismatch_involves(const struct mismatch *mismatch, const struct rank_status *status)
 {
-    uint64_t hash = hash_at(status, mismatch->number);
+    uint64_t hash = group_at(status, mismatch->number);
     return hash > HASH_OVERWRITTEN && hash != mismatch->majority_hash;
 }
 
@@ -72,7 +81,7 @@ static int find_groups(const struct rank_table *table, uint64_t number, struct g
 {
     int count = 0;
     for (int rank = 0; rank < table->size; rank++) {
-        uint64_t hash = hash_at(table->ranks[rank], number);
+        uint64_t hash = group_at(table->ranks[rank], number);
         struct group *group = groups;
         while (group < groups + count && group->hash != hash)
             group++;
@@ -90,7 +99,7 @@ static int find_groups(const struct rank_table *table, uint64_t number, struct g
 static void append_group(char *text, struct rank_table *table, uint64_t number, const struct group *group, bool is_odd)
 {
     for (int rank = 0; rank < table->size; rank++)
-        table->chosen[rank] = hash_at(table->ranks[rank], number) == group->hash;
+        table->chosen[rank] = group_at(table->ranks[rank], number) == group->hash;
     if (group->count == 1 && is_odd)
         append(text, "%s", STATUS_RANK_TEXT(table->ranks[group->first]));
     else
@@ -98,7 +107,7 @@ static void append_group(char *text, struct rank_table *table, uint64_t number, 
 }
 
 static void append_call(char *text, const struct call_record *record, const struct call_record *other,
-                        bool kinds_differ)
+                        bool kinds_differ, bool is_first)
 {
     char arguments[ERROR_BYTES] = "";
     if (record)
@@ -106,9 +115,17 @@ static void append_call(char *text, const struct call_record *record, const stru
     if (!record)
         append(text, " made another call, too long ago to be remembered");
     else if (kinds_differ)
-        append(text, *arguments ? " called %s (%s)" : " called %s%s", record_name(record->kind), arguments);
+        append(text, *arguments ? " called %s (%s)" : " called %s%s", record_name(record), arguments);
+    else if (record->caller.is_composite)
+        append(text, " passed %s", is_first ? "some arguments" : "others");
     else
         append(text, " passed %s", *arguments ? arguments : "nothing");
+}
+
+static bool is_other_function(const struct call_record *record, const struct call_record *other)
+{
+    return strcmp(record_name(record), record_name(other)) != 0 ||
+           (record->kind != other->kind && !record->caller.is_composite);
 }
 
 static void append_mismatch(char *text, struct rank_table *table, const struct rank_status *status,
@@ -120,7 +137,7 @@ static void append_mismatch(char *text, struct rank_table *table, const struct r
     int count = find_groups(table, mismatch->number, groups, &has_more), last = count - 1;
     for (int i = 0; i < count; i++) {
         records[i] = status_collective(table->ranks[groups[i].first], mismatch->number);
-        kinds_differ |= heading && records[i] && records[i]->kind != heading->kind;
+        kinds_differ |= heading && records[i] && is_other_function(records[i], heading);
         heading = records[i] ? records[i] : heading;
     }
     if (count < 2 || !heading)
@@ -131,7 +148,7 @@ static void append_mismatch(char *text, struct rank_table *table, const struct r
     for (int i = 0; i < count; i++) {
         append(text, "%s", i ? ", " : "");
         append_group(text, table, mismatch->number, &groups[i], groups[i].hash != mismatch->majority_hash);
-        append_call(text, records[i], count == 2 ? records[last - i] : NULL, kinds_differ);
+        append_call(text, records[i], count == 2 ? records[last - i] : NULL, kinds_differ, i == 0);
     }
     append(text, "%s", has_more ? ", and others differ again" : "");
 
@@ -434,7 +451,7 @@ struct stall diagnose_stall(const struct snapshot *snapshot, const struct rank_s
     struct stall stall = {SEVERITY_LATE};
     struct rank_table *table = snapshot_ranks(snapshot, status);
     if (!table) {
-        append(text, "%s of \"%s\": after %d s, %s", status_wait(status)->verb, status->name,
+        append(text, "%s of \"%s\": after %d s, %s", record_name(&status_wait(status)->record), status->name,
                (int)status_wait(status)->seconds, *status->note ? status->note : "it still waits");
         return stall;
     }

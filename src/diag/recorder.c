@@ -6,6 +6,8 @@
 static const double burst_seconds = 40e-6; /* the aim between timed calls: the clock then costs 0.1% */
 enum { LONGEST_STRIDE = 96, TIMED = 1 << 24 };
 
+THREAD_LOCAL const tutti_caller *tutti_current_caller;
+
 _Static_assert((int)RECORD_FINALIZE < (int)RECORD_VARIED, "record kinds must not overlap");
 
 void history_set_time(struct history *history, uint64_t number, double start, double end)
@@ -29,7 +31,7 @@ void history_read_clock(struct history *history, struct history_entry *entry, ui
         history->stride /= 4;
     else if (now - history->clock_read_at < burst_seconds && history->stride < LONGEST_STRIDE)
         history->stride += 1 + history->stride / 8;
-    history->untimed_left = history->stride;
+    history->untimed_left = (int64_t)history->stride;
     history->clock_read_at = now;
     history->is_timing = true;
     store_release(&entry->start, now);
@@ -45,7 +47,7 @@ static size_t total_bytes(const struct blocks *side, int ranks)
     return total;
 }
 
-void recorder_begin_in_detail(struct recorder *recorder, const struct call *call, int ranks)
+void recorder_begin_in_detail(struct recorder *recorder, const struct call *call, int ranks, const tutti_caller *caller)
 {
     struct history *history = &recorder->collectives;
     struct call common = *call;
@@ -58,7 +60,7 @@ void recorder_begin_in_detail(struct recorder *recorder, const struct call *call
     recorder_write(
         recorder, history,
         record_pack(call->kind + (call->varied ? RECORD_VARIED : 0), call->type, call->reducer.op, call->root),
-        max_size(total_bytes(&call->send, ranks), total_bytes(&call->recv, ranks)));
+        max_size(total_bytes(&call->send, ranks), total_bytes(&call->recv, ranks)), caller);
 }
 
 void wait_timer_switch(struct wait_timer *wait_timer, _Atomic double *account, double now)
@@ -76,7 +78,8 @@ void recorder_end_timed(struct recorder *recorder)
     struct history *history = &recorder->collectives;
     double now = clock_now();
     store_release(&history_entry(history, load_relaxed(&history->started))->end, now);
-    wait_timer_switch(&recorder->wait_timer, NULL, now);
+    if (recorder->wait_timer.account)
+        wait_timer_switch(&recorder->wait_timer, NULL, now);
     history->is_timing = false;
 }
 
@@ -90,6 +93,7 @@ static struct call_record read_entry(struct history_entry *entry)
     uint64_t packed = load_acquire(&entry->packed);
     struct call_record record = {(uint8_t)packed,       (uint8_t)(packed >> 8),  (uint8_t)(packed >> 16),
                                  (packed & TIMED) != 0, (int32_t)(packed >> 32), load_acquire(&entry->bytes)};
+    record_set_caller(&record, load_acquire(&entry->caller));
     if (record.kind >= RECORD_VARIED || record.op == OP_USER || is_message(&record))
         record.detail = load_acquire(&entry->detail);
     if (record.is_timed) {
@@ -121,15 +125,22 @@ void record_sanitize(struct call_record *record)
         *record = (struct call_record){.op = OP_NONE};
     if (!(record->start >= 0 && record->start < 1e12 && record->end >= 0 && record->end < 1e12))
         record->start = record->end = record->is_timed = 0;
+    record->caller.name[sizeof record->caller.name - 1] = '\0';
+    text_sanitize(record->caller.name);
 }
 
-const char *record_name(unsigned kind)
+const char *record_kind_name(unsigned kind)
 {
 #define VARIED_NAME(kind, name) name "v",
     static const char *const varied[] = {CALL_KINDS(VARIED_NAME)};
     if (kind >= RECORD_VARIED)
         return varied[kind - RECORD_VARIED];
     return kind == RECORD_SPLIT ? "split" : kind == RECORD_FINALIZE ? "finalize" : call_kind_name(kind);
+}
+
+const char *record_name(const struct call_record *record)
+{
+    return *record->caller.name ? record->caller.name : record_kind_name(record->kind);
 }
 
 /* As in call_signature(), the type counts only in a built-in reduction. The `| 2` avoids the HASH_ constants. */
@@ -184,6 +195,8 @@ void text_append_arguments(char *text, size_t capacity, const struct call_record
                            const struct call_record *other)
 {
     static const char *const made_ops[] = {"premulsum", "a user's operator"};
+    if (record->caller.is_composite)
+        return;
     if (is_message(record))
         text_append_message(text, capacity, record);
     if (is_message(record) || record->kind == CALL_BARRIER || record->kind == RECORD_SPLIT ||
@@ -206,7 +219,7 @@ void text_append_arguments(char *text, size_t capacity, const struct call_record
 
 void text_append_record(char *text, size_t capacity, const struct call_record *record, uint64_t number)
 {
-    text_append(text, capacity, "%s", record_name(record->kind));
+    text_append(text, capacity, "%s", record_name(record));
     if (is_message(record) || record->kind == RECORD_FINALIZE)
         return;
     if (number)

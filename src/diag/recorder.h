@@ -18,17 +18,19 @@ struct call_record {
     uint64_t bytes;   /* of one block; in a v-form, of the larger buffer */
     uint64_t detail;  /* a message's tag; call_signature() for a v-form or a user's operator */
     double start, end;
+    tutti_caller caller; /* all zero if the program has called tutti.h itself */
 };
 
 struct history {
     _Atomic uint64_t started; /* the number of the last call; the first is 1 */
     int64_t untimed_left;     /* calls until the clock is read again; each 4 KiB counts as one more */
-    int64_t stride;
+    uint64_t stride;
     double clock_read_at;
     bool is_timing;
     struct history_entry {
         _Atomic uint64_t packed, bytes, detail;
         _Atomic double start, end;
+        const tutti_caller *_Atomic caller;
     } entries[RECORDER_DEPTH];
 };
 
@@ -64,12 +66,13 @@ void history_read_clock(struct history *history, struct history_entry *entry, ui
 /* Reading the clock would add a tenth to the quickest calls, so in a burst only some are timed. The release stores pair
  * with history_read(), which must not mistake a half-written entry for the older entry that it replaces. */
 static ALWAYS_INLINE uint64_t recorder_write_at(struct recorder *recorder, struct history *history, uint64_t number,
-                                                uint64_t packed, uint64_t bytes)
+                                                uint64_t packed, uint64_t bytes, const tutti_caller *caller)
 {
     struct call_count *count = &recorder->counts[packed % RECORD_KINDS];
     struct history_entry *entry = history_entry(history, number);
     store_release(&entry->packed, packed);
     store_release(&entry->bytes, bytes);
+    store_release(&entry->caller, caller);
     if (unlikely((history->untimed_left -= 1 + (int64_t)(bytes >> 12)) < 0))
         history_read_clock(history, entry, packed);
     store_release(&history->started, number);
@@ -79,21 +82,23 @@ static ALWAYS_INLINE uint64_t recorder_write_at(struct recorder *recorder, struc
 }
 
 static ALWAYS_INLINE uint64_t recorder_write(struct recorder *recorder, struct history *history, uint64_t packed,
-                                             uint64_t bytes)
+                                             uint64_t bytes, const tutti_caller *caller)
 {
-    return recorder_write_at(recorder, history, load_relaxed(&history->started) + 1, packed, bytes);
+    return recorder_write_at(recorder, history, load_relaxed(&history->started) + 1, packed, bytes, caller);
 }
 
-void recorder_begin_in_detail(struct recorder *recorder, const struct call *call, int ranks);
+void recorder_begin_in_detail(struct recorder *recorder, const struct call *call, int ranks,
+                              const tutti_caller *caller);
 void recorder_end_timed(struct recorder *recorder);
 
-static ALWAYS_INLINE void recorder_begin(struct recorder *recorder, const struct call *call, int ranks)
+static ALWAYS_INLINE void recorder_begin(struct recorder *recorder, const struct call *call, int ranks,
+                                         const tutti_caller *caller)
 {
     if (unlikely(call->varied || call->reducer.op == OP_USER))
-        recorder_begin_in_detail(recorder, call, ranks);
+        recorder_begin_in_detail(recorder, call, ranks, caller);
     else
         recorder_write(recorder, &recorder->collectives,
-                       record_pack(call->kind, call->type, call->reducer.op, call->root), call->send.bytes);
+                       record_pack(call->kind, call->type, call->reducer.op, call->root), call->send.bytes, caller);
 }
 
 /* Only for a collective that has succeeded. */
@@ -104,19 +109,19 @@ static ALWAYS_INLINE void recorder_end(struct recorder *recorder)
     store_release(&recorder->finished, load_relaxed(&recorder->collectives.started));
 }
 
-static inline void recorder_begin_split(struct recorder *recorder, size_t bytes)
+static inline void recorder_begin_split(struct recorder *recorder, size_t bytes, const tutti_caller *caller)
 {
-    recorder_write(recorder, &recorder->collectives, record_pack(RECORD_SPLIT, TUTTI_UINT8, OP_NONE, 0), bytes);
+    recorder_write(recorder, &recorder->collectives, record_pack(RECORD_SPLIT, TUTTI_UINT8, OP_NONE, 0), bytes, caller);
 }
 
 /* Returns the message's number. */
 static ALWAYS_INLINE uint64_t recorder_message(struct recorder *recorder, enum call_kind kind, int rank, int tag,
-                                               size_t bytes)
+                                               size_t bytes, const tutti_caller *caller)
 {
     struct history *history = &recorder->messages;
     uint64_t number = load_relaxed(&history->started) + 1;
     store_release(&history_entry(history, number)->detail, (uint64_t)(int64_t)tag);
-    return recorder_write_at(recorder, history, number, record_pack(kind, TUTTI_UINT8, OP_NONE, rank), bytes);
+    return recorder_write_at(recorder, history, number, record_pack(kind, TUTTI_UINT8, OP_NONE, rank), bytes, caller);
 }
 
 /* Times a call that turns out to wait. A call that is timed already keeps its start. */
@@ -134,7 +139,16 @@ uint32_t history_read(struct history *history, uint64_t *last, uint32_t most, st
 void record_sanitize(struct call_record *record);
 
 /* Like "allgatherv". */
-const char *record_name(unsigned kind);
+const char *record_kind_name(unsigned kind);
+
+/* Its caller's name, or else its kind's. */
+const char *record_name(const struct call_record *record);
+
+static inline void record_set_caller(struct call_record *record, const tutti_caller *caller)
+{
+    if (caller)
+        record->caller = *caller;
+}
 
 /* Equal for collectives that match across ranks, and never one of the HASH_ constants. */
 uint64_t record_hash(const struct call_record *record);
@@ -147,7 +161,8 @@ uint64_t recorder_hash(struct recorder *recorder, uint64_t number);
  * False if there is no record of it. */
 bool recorder_is_synchronizing(struct recorder *recorder, uint64_t number, int rank);
 
-/* Appends the arguments, like "1024 float32, sum, root 0". With `other`, only those that differ. */
+/* Appends the arguments, like "1024 float32, sum, root 0". With `other`, only those that differ. A composite
+ * caller has none. */
 void text_append_arguments(char *text, size_t capacity, const struct call_record *record,
                            const struct call_record *other);
 

@@ -62,7 +62,6 @@ static void sanitize_field(char *text, size_t capacity)
 static bool validate_wait(struct wait *wait, int size)
 {
     record_sanitize(&wait->record);
-    sanitize_field(wait->verb, sizeof wait->verb);
     sanitize_field(wait->id.host, sizeof wait->id.host);
     return wait->seconds == 0 ||
            (wait->seconds > 0 && wait->seconds < 1e12 && wait->awaited >= NOBODY && wait->awaited < size);

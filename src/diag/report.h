@@ -21,14 +21,19 @@ enum severity { SEVERITY_NONE, SEVERITY_LATE, SEVERITY_CERTAIN };
 
 struct wait {
     double seconds;            /* with no progress; 0 if there is no such wait */
-    struct call_record record; /* for WAIT_MESSAGE */
+    struct call_record record; /* for WAIT_MESSAGE; in WAIT_CREATION, only its name counts */
     uint64_t agreement;        /* for WAIT_CREATION: equal on the ranks that wait in one agreement; 0 in other waits */
-    char verb[12];             /* for WAIT_CREATION, like "split" */
     int32_t awaited;           /* a rank, or NOBODY */
     struct process_id id;      /* the awaited rank's process */
     int32_t global_rank;       /* the awaited rank's, from rank_map_get() */
     enum severity reported;
 };
+
+/* Names a WAIT_CREATION after `caller` or, if that is NULL, with `verb`, like "split". */
+static inline void wait_set_name(struct wait *wait, const tutti_caller *caller, const char *verb)
+{
+    text_append(wait->record.caller.name, sizeof wait->record.caller.name, "%s", caller ? caller->name : verb);
+}
 
 /* One rank of one communicator. */
 struct rank_status {

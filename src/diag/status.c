@@ -63,6 +63,7 @@ char *text_of_operation(char text[ERROR_BYTES], struct diag_comm *comm, unsigned
 {
     struct call_record record = {kind};
     uint64_t number = UINT64_MAX;
+    record_set_caller(&record, tutti_current_caller);
     if (kind < CALL_SEND)
         history_read(&comm->recorder.collectives, &number, 1, &record);
     text_append_record(text, ERROR_BYTES, &record, number);

@@ -88,7 +88,7 @@ static double write_records(const struct track *track, const struct rank_status 
             text_append(more, sizeof more, ",\"number\":%" PRIu64 ",\"finished\":%s", number,
                         is_pending ? "false" : "true");
         text_append(more, sizeof more, ",\"timed\":%s", record->is_timed ? "true" : "false");
-        write_span(track, record_name(record->kind), start, next, "arguments", arguments, more);
+        write_span(track, record_name(record), start, next, "arguments", arguments, more);
     }
     return next;
 }

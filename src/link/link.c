@@ -110,8 +110,10 @@ SHORT_PATH bool link_poll(struct engine *engine)
         moved = poll_own_work(engine);
     fifos_find_opened(engine);
     list_for_each(struct peer, peer, &links->open_fifos, fifos.in_list)
-        moved |= fifo_has_frame(&peer->fifos) && fifo_receive(peer);
-    moved |= unlikely(links->nics.count) && fabrics_poll(engine);
+        if (fifo_has_frame(&peer->fifos))
+            moved |= fifo_receive(peer);
+    if (unlikely(links->nics.count))
+        moved |= fabrics_poll(engine);
     return (links->flows.polled_count && tcp_poll(engine)) || moved;
 }
 

@@ -23,8 +23,10 @@ static struct job *dequeue_job(struct worker *worker)
 static void *work(void *worker)
 {
     tutti_thread_hide();
-    for (struct job *job; (job = dequeue_job(worker));)
+    for (struct job *job; (job = dequeue_job(worker));) {
+        tutti_current_caller = job->caller;
         job->run(job);
+    }
     return NULL;
 }
 
@@ -35,6 +37,7 @@ int worker_submit(struct worker *worker, struct job *job)
     if (!error) {
         worker->is_running = true;
         job->next = NULL;
+        job->caller = tutti_current_caller;
         *(worker->first ? &worker->last->next : &worker->first) = job;
         worker->last = job;
     }

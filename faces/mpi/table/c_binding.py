@@ -6,6 +6,7 @@ from itertools import groupby
 from tables import HANDLES, Constant, Function, Parameter, c_definition, c_type, fill, full_name
 
 OWNERS = ("comm", "file", "session", "win")  # of error handlers
+PLAIN_CHAPTERS = ("Messages", "Collectives")  # whose calls pass the program's arguments on to the engine
 TOOL_HANDLES = ("enum", "cvar_handle", "pvar_handle", "pvar_session", "event_registration", "event_instance")
 TOOL_REFUSALS = {"no_index": "MPI_T_ERR_INVALID_INDEX", "no_handle": "MPI_T_ERR_INVALID_HANDLE"}
 
@@ -113,6 +114,19 @@ def handles(abi: str, constants: list[Constant]) -> str:
 
 
 # ---- Entry points
+
+
+def as_caller(function: Function, statements: list[str]) -> list[str]:
+    """The statements, with the engine's reports naming this function meanwhile."""
+    if "anonymous" in function.flags:
+        return statements
+    name, is_composite = full_name(function.name.removesuffix("_c")), function.chapter not in PLAIN_CHAPTERS
+    return [
+        f'static const tutti_caller caller = {{"{name}", {str(is_composite).lower()}}};',
+        "const tutti_caller *outer = caller_enter(&caller);",
+        *statements,
+        "caller_leave(outer);",
+    ]
 
 
 class Body:
@@ -228,7 +242,8 @@ class Body:
         if function.result:
             return [f"return {self.cast() if 'cast' in function.flags else call};"]
         outcome = f"return error ? {raise_error}error) : MPI_SUCCESS;"
-        return [*self.before, "int error =", *self.checks, f"{call};", *self.after, outcome]
+        statements = as_caller(function, ["int error =", *self.checks, f"{call};"])
+        return [*self.before, *statements, *self.after, outcome]
 
 
 def tool_statements(function: Function) -> list[str]:
@@ -250,9 +265,11 @@ def entry_point(function: Function) -> str:
         buffers = " || ".join(f"is_on_device({p.name})" for p in function.public() if "buf" in p.name)
         unfit = f"(process.may_have_devices && ({buffers})) || " if buffers else ""
         unfit += "!request || " if is_nonblocking else ""
+        attempt = f"fast_{function.implementation}({arguments}{no_request}, &result)"
         statements = [
             "tutti_status result;",
-            f"if ({unfit}!fast_{function.implementation}({arguments}{no_request}, &result))",
+            *as_caller(function, [f"bool is_done = !({unfit}!{attempt});"]),
+            "if (!is_done)",
             f"    return general_{name}({arguments});",
             f'return result == TUTTI_OK ? MPI_SUCCESS : error_raise_engine("{name}", comm, result);',
         ]

@@ -250,7 +250,7 @@ static ALWAYS_INLINE char *find_place(const struct win *win, int rank, MPI_Aint 
         return NULL;
     const struct target *target = &win->targets[rank];
     if (!target->memory || !target->control || target->lock == DEFERRED || !epoch_covers(win, target) ||
-        __builtin_mul_overflow(disp, target->unit, &offset) || offset > (size_t)target->size ||
+        __builtin_mul_overflow((size_t)disp, (size_t)target->unit, &offset) || offset > (size_t)target->size ||
         bytes > (size_t)target->size - offset || bytes != target_bytes || !bytes)
         return NULL;
     return target->memory + offset;

@@ -37,7 +37,7 @@ static void post_host_ops(struct work *works)
             proxy_expect(proxy);
         else if (work_is_message(work))
             recorder_message(&proxy->comm->diag.recorder, work->call.kind, work->call.root, 0,
-                             call_largest_block(&work->call, 1));
+                             call_largest_block(&work->call, 1), NULL);
         else
             proxy_queue(proxy, work);
     }
