@@ -16,9 +16,10 @@ from tables import Function, full_name, read_constants, read_functions
 
 def coverage(functions: list[Function]) -> str:
     refused = [function for function in functions if "later" in function.flags]
+    working = {function.name for function in functions if "later" not in function.flags}
     paragraphs = [
         "# MPI coverage",
-        f"{len(functions) - len(refused)} functions work: all of MPI 5, those that MPI 3 removed, ULFM's, and Open MPI "
+        f"{len(working)} functions work: all of MPI 5, those that MPI 3 removed, ULFM's, and Open MPI "
         f"4.1's `MPIX_` forms of the persistent collectives. These {len(refused)} extensions are exported, and raise "
         "`MPI_ERR_UNSUPPORTED_OPERATION`:",
     ]
