@@ -125,8 +125,7 @@ static int find_complete(int count, const MPI_Request requests[], bool wait, int
 /* ---- Any ----
  *
  * The complete request that started first is chosen. With the lowest index, a program that reposts receives could see a
- * rank's last message before an earlier one, or starve the later entries. complete_send has no age, so all sends come
- * last, by their index.
+ * rank's last message before an earlier one, or starve the later entries. complete_send counts as the youngest.
  *
  * Programs call this in a loop over one array, or a few. So the other requests that a scan has found are cached in
  * order, and the next calls take them with no scan, for as long as each is still in its place. */
@@ -135,9 +134,7 @@ struct cache {
     const MPI_Request *array; /* only a hint: its entries are compared anyway */
     struct completion {
         uint64_t number;
-        MPI_Request handle; /* tells apart the sends that complete_send stands for */
         int index;
-        bool is_send;
     } * completions;
     int *indices; /* room for a scan */
     int next, count, capacity;
@@ -174,29 +171,25 @@ static struct cache *cache_of(const MPI_Request *array)
     return emptiest;
 }
 
-static bool is_send(const struct request *request)
+/* No two starts have the same, so a cached completion is never taken for a later request in its place. */
+static uint64_t number_of(const struct request *request, MPI_Request handle)
 {
-    return request->part_count == 1 &&
-           (request->parts->kind == PART_SEND || request->parts->kind == PART_SYNCHRONOUS_SEND);
-}
-
-static uint64_t turn_of(const struct completion *completion)
-{
-    return completion->is_send ? complete_send.number : completion->number;
+    return unlikely(request == &complete_send) ? UINT64_MAX - RECEIPT_NUMBERS + receipt_of_handle(handle)
+                                               : request->number;
 }
 
 static bool cache_is_valid(const struct cache *cache, int count, const MPI_Request requests[])
 {
     const struct completion *next = cache->next < cache->count ? &cache->completions[cache->next] : NULL;
-    const struct request *request =
-        next && next->index < count && requests[next->index] == next->handle ? request_of(next->handle) : NULL;
-    return request && request->state == REQUEST_COMPLETE && request->number == next->number;
+    const struct request *request = next && next->index < count ? request_of(requests[next->index]) : NULL;
+    return request && request->state == REQUEST_COMPLETE &&
+           (likely(request->number == next->number) || number_of(request, requests[next->index]) == next->number);
 }
 
-static int by_turn(const void *left, const void *right)
+static int by_number(const void *left, const void *right)
 {
     const struct completion *a = left, *b = right;
-    return turn_of(a) != turn_of(b) ? (turn_of(a) > turn_of(b) ? 1 : -1) : a->index - b->index;
+    return a->number != b->number ? (a->number > b->number) - (a->number < b->number) : a->index - b->index;
 }
 
 /* Returns what find_complete() does. */
@@ -213,12 +206,11 @@ static int cache_fill(struct cache *cache, int count, const MPI_Request requests
     cache->count = found == MPI_UNDEFINED ? 0 : found;
     for (int i = 0; i < cache->count; i++) {
         int index = cache->indices[i];
-        const struct request *request = request_of(requests[index]);
-        cache->completions[i] = (struct completion){request->number, requests[index], index, is_send(request)};
-        is_sorted &= !i || turn_of(&cache->completions[i - 1]) <= turn_of(&cache->completions[i]);
+        cache->completions[i] = (struct completion){number_of(request_of(requests[index]), requests[index]), index};
+        is_sorted &= !i || cache->completions[i - 1].number <= cache->completions[i].number;
     }
     if (!is_sorted)
-        qsort(cache->completions, (size_t)found, sizeof *cache->completions, by_turn);
+        qsort(cache->completions, (size_t)found, sizeof *cache->completions, by_number);
     return found;
 }
 
