@@ -83,6 +83,14 @@ def test_properties(start, properties, fabric, full):
         assert min(sum(bed.sent(host, f"eth{rail}") for host in bed.hosts) for rail in bed.rails) > MB / 10
 
 
+@on("ucx", full=["older-ofi"])  # the newer libraries' folder has an MPI of its own
+@pytest.mark.parametrize("name", ["cancelled_sends", "cancel_races"])
+def test_cancelling_sends(start, build, fabric, tmp_path, name):
+    with Bed(2, rails=2) as bed:
+        for rank in bed.start_ranks(start, "env", "-C", tmp_path, build / "tests/checks_mpi_abi", name, env=fabric):
+            rank.finish(timeout=180)
+
+
 @on("ucx", full=["tcp"])
 def test_messages_keep_off_tutti_s_own_sockets(start, member, fabric, tmp_path):
     with Bed(2) as bed:

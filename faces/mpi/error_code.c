@@ -1,10 +1,19 @@
 /* Error classes and their texts, and the classes and codes that the program adds. */
 #include "face.h"
 
-#define CLASS(name, text) [MPI_ERR_##name] = "MPI_ERR_" #name ": " text
-#define TOOL_CLASS(name, text) [MPI_T_ERR_##name] = "MPI_T_ERR_" #name ": " text
-static const char *const class_texts[] = {
-    [MPI_SUCCESS] = "MPI_SUCCESS: no error",
+#define CLASS(name, text)                          \
+    {                                              \
+        MPI_ERR_##name, "MPI_ERR_" #name ": " text \
+    }
+#define TOOL_CLASS(name, text)                         \
+    {                                                  \
+        MPI_T_ERR_##name, "MPI_T_ERR_" #name ": " text \
+    }
+static const struct {
+    int code;
+    const char *text;
+} classes[] = {
+    {MPI_SUCCESS, "MPI_SUCCESS: no error"},
     CLASS(ABI, "the binary interface is not as expected"),
     CLASS(ACCESS, "permission denied"),
     CLASS(AMODE, "invalid access mode"),
@@ -87,9 +96,10 @@ static const char *const class_texts[] = {
 #if MPI_ERR_ERRHANDLER != MPI_ERR_ARG
     CLASS(ERRHANDLER, "invalid error handler"),
 #endif
-    [MPIX_ERR_PROC_FAILED] = "MPIX_ERR_PROC_FAILED: a process has failed",
-    [MPIX_ERR_PROC_FAILED_PENDING] = "MPIX_ERR_PROC_FAILED_PENDING: a process that might have sent has failed",
-    [MPIX_ERR_REVOKED] = "MPIX_ERR_REVOKED: the communicator has been revoked",
+    {MPIX_ERR_PROC_FAILED, "MPIX_ERR_PROC_FAILED: a process has failed"},
+    {MPIX_ERR_PROC_FAILED_PENDING, "MPIX_ERR_PROC_FAILED_PENDING: a process that might have sent has failed"},
+    {MPIX_ERR_REVOKED, "MPIX_ERR_REVOKED: the communicator has been revoked"},
+    {MPI_ERR_LASTCODE, "MPI_ERR_LASTCODE: the last predefined code"},
 };
 
 int last_used_error_code = MPI_ERR_LASTCODE;
@@ -101,9 +111,18 @@ static struct added_code {
 } * codes;
 static int code_count;
 
+/* NULL unless the code is predefined. */
+static const char *class_text(int code)
+{
+    for (size_t i = 0; i < COUNT_OF(classes); i++)
+        if (classes[i].code == code)
+            return classes[i].text;
+    return NULL;
+}
+
 static bool is_predefined(int code)
 {
-    return code == MPI_ERR_LASTCODE || ((size_t)code < COUNT_OF(class_texts) && class_texts[code]);
+    return class_text(code);
 }
 
 /* find_last_class() and added() need face_lock(). */
@@ -142,10 +161,9 @@ int mpi_error_string(int errorcode, char *string, int *resultlen)
 {
     TRY(mpi_error_class(errorcode, &(int){0}));
     face_lock();
-    const char *text = errorcode == MPI_ERR_LASTCODE ? "MPI_ERR_LASTCODE: the last predefined code"
-                       : is_predefined(errorcode)    ? class_texts[errorcode]
-                       : added(errorcode)            ? added(errorcode)->text
-                                                     : NULL;
+    const char *text = is_predefined(errorcode) ? class_text(errorcode)
+                       : added(errorcode)       ? added(errorcode)->text
+                                                : NULL;
     int length = text_copy(string, MPI_MAX_ERROR_STRING, text ? text : "");
     face_unlock();
     if (is_predefined(errorcode))

@@ -444,7 +444,7 @@ static int mark_ready(struct request *request, struct selection selection)
     int error = claim(self, selection);
     for (int i = 0; !error && i < selection.count; i++)
         piece_start(self, selected(selection, i));
-    if (!error && !(self->unready -= selection.count) && self->task)
+    if (!error && atomic_fetch_sub(&self->unready, selection.count) == selection.count && self->task)
         tutti_task_wake();
     pthread_mutex_unlock(&self->mutex);
     return error;

@@ -20,9 +20,9 @@ static MPI_Status *status_at(MPI_Status statuses[], int index)
     return statuses && statuses != MPI_STATUSES_IGNORE ? &statuses[index] : NULL;
 }
 
-static int return_handle_result(MPI_Request *handle, MPI_Status *status, bool keep)
+static ALWAYS_INLINE int return_handle_result(struct request *request, MPI_Request *handle, MPI_Status *status,
+                                              bool keep)
 {
-    struct request *request = request_of(*handle);
     bool is_done = request && !keep && request->state == REQUEST_COMPLETE && request_wait_simple(&request, status);
     int error = is_done ? MPI_SUCCESS : request_return_result(&request, status, keep);
     if (!request && !keep)
@@ -39,7 +39,7 @@ static int return_results(MPI_Request requests[], int first, int count, const in
     for (int i = first; i < count; i++) {
         int index = indices ? indices[i] : i;
         MPI_Status *status = status_at(statuses, i);
-        int error = return_handle_result(&requests[index], status, keep);
+        int error = return_handle_result(request_of(requests[index]), &requests[index], status, keep);
         if (status)
             status->MPI_ERROR = error;
         if (error && error != MPI_ERR_PENDING && !first_cause) {
@@ -178,12 +178,15 @@ static uint64_t number_of(const struct request *request, MPI_Request handle)
                                                : request->number;
 }
 
-static bool cache_is_valid(const struct cache *cache, int count, const MPI_Request requests[])
+/* NULL if the cache is empty, or its next request is no longer in its place. */
+static ALWAYS_INLINE struct request *cache_peek(const struct cache *cache, int count, const MPI_Request requests[])
 {
     const struct completion *next = cache->next < cache->count ? &cache->completions[cache->next] : NULL;
-    const struct request *request = next && next->index < count ? request_of(requests[next->index]) : NULL;
-    return request && request->state == REQUEST_COMPLETE &&
-           (likely(request->number == next->number) || number_of(request, requests[next->index]) == next->number);
+    struct request *request = next && next->index < count ? request_of(requests[next->index]) : NULL;
+    bool is_valid =
+        request && request->state == REQUEST_COMPLETE &&
+        (likely(request->number == next->number) || number_of(request, requests[next->index]) == next->number);
+    return is_valid ? request : NULL;
 }
 
 static int by_number(const void *left, const void *right)
@@ -230,32 +233,36 @@ void request_arrays_close(void)
     release_caches();
 }
 
-static int choose_any(struct cache *cache, int count, MPI_Request requests[], bool wait, int *found, int *index)
+static int choose_any(struct cache *cache, int count, MPI_Request requests[], bool wait, int *found, int *index,
+                      struct request **chosen)
 {
     *found = 1;
-    if (!cache_is_valid(cache, count, requests)) {
+    if (!(*chosen = cache_peek(cache, count, requests))) {
         TRY(check_all(count, requests));
         *found = cache_fill(cache, count, requests, wait);
     }
     *index = cache->next < cache->count ? cache->completions[cache->next++].index : MPI_UNDEFINED;
+    if (!*chosen && *index != MPI_UNDEFINED)
+        *chosen = request_of(requests[*index]);
     return MPI_SUCCESS;
 }
 
 int mpi_complete_any(int count, MPI_Request requests[], int *indx, int *flag, MPI_Status *status, int keep)
 {
     struct cache own = {0};
+    struct request *chosen;
     bool shares = !keep && take_caches();
-    int found, error = choose_any(shares ? cache_of(requests) : &own, count, requests, !flag, &found, indx);
+    int found, error = choose_any(shares ? cache_of(requests) : &own, count, requests, !flag, &found, indx, &chosen);
     if (shares)
         release_caches();
     else
         cache_free(&own);
     TRY(error);
     if (flag)
-        *flag = *indx != MPI_UNDEFINED ? !request_of(requests[*indx])->is_interrupted : found != 0;
+        *flag = chosen ? !chosen->is_interrupted : found != 0;
     if (found == MPI_UNDEFINED)
         status_set_empty(status);
-    return *indx != MPI_UNDEFINED ? return_handle_result(&requests[*indx], status, keep) : MPI_SUCCESS;
+    return chosen ? return_handle_result(chosen, &requests[*indx], status, keep) : MPI_SUCCESS;
 }
 
 /* ---- Some, and all ---- */

@@ -261,17 +261,20 @@ static const struct setting *find_setting(const char *name)
     return NULL;
 }
 
-/* From settings_override(), or NULL. An old text is leaked, since another thread may be reading it. */
-static const char *_Atomic overrides[COUNT_OF(table)];
+/* From settings_override(), or NULL. The earlier ones are kept, since another thread may be reading one. */
+static const struct override {
+    const struct override *earlier;
+    char text[];
+} * _Atomic overrides[COUNT_OF(table)];
 
 /* The override, or else variable_read() of the setting or of its aliases. *source is the variable that gave the value.
  */
 static size_t read_value(const struct setting *setting, char value[SETTING_TEXT_BYTES], const char **source)
 {
-    const char *override = overrides[setting - table];
+    const struct override *override = overrides[setting - table];
     *source = setting->name;
     if (override)
-        return text_copy_trimmed(value, override);
+        return text_copy_trimmed(value, override->text);
     size_t length = variable_read(setting->name, value);
     return length ? length : aliases_read(setting->name, value, source);
 }
@@ -404,14 +407,17 @@ tutti_status settings_override(const char *name, const char *text)
     const struct setting *setting = find_setting(name);
     if (!setting)
         return fail(TUTTI_ERR_ARGUMENT, "%.64s is not a setting", name);
-    char value[SETTING_TEXT_BYTES], *copy;
+    char value[SETTING_TEXT_BYTES];
     size_t length = text_copy_trimmed(value, text);
     tutti_status status = store_setting(setting, name, value, length, &(struct settings){0});
     if (status != TUTTI_OK)
         return status;
-    if (!(copy = strdup(value)))
+    struct override *override = malloc(sizeof *override + length + 1);
+    if (!override)
         return fail(TUTTI_ERR_MEMORY, "out of memory");
-    overrides[setting - table] = copy;
+    override->earlier = overrides[setting - table];
+    memcpy(override->text, value, length + 1);
+    overrides[setting - table] = override;
     return TUTTI_OK;
 }
 

@@ -272,8 +272,8 @@ static __attribute__((noinline)) tutti_status send_any_with_receipt(tutti_comm *
                                                                     tutti_type type, int destination, int tag,
                                                                     tutti_request **request, tutti_receipt *receipt)
 {
-    if (!request || !receipt)
-        return refuse(bad_argument("%s is NULL", request ? "receipt" : "request"));
+    if (!comm || !request || !receipt)
+        return refuse(bad_argument("%s is NULL", !comm ? "comm" : request ? "receipt" : "request"));
     *receipt = 0;
     struct message message = {REQUEST_SEND, (void *)send, .rank = destination, tag};
     return submit(comm, message, count, type, type & TUTTI_ANY_MEMORY ? ANY_MEMORY_FLAGS : 0, request, receipt);

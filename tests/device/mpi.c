@@ -54,6 +54,27 @@ static int by_pairs(int *in, int *out)
     return MPI_Alltoallw(in, even, offsets, types, out, even, offsets, types, WORLD);
 }
 
+static int in_partitions(int *in, int *out)
+{
+    MPI_Request requests[2];
+    return MPI_Precv_init(out, 1, BLOCK, MPI_INT, previous, 0, WORLD, MPI_INFO_NULL, &requests[0]) ||
+           MPI_Start(&requests[0]) || MPI_Barrier(WORLD) ||
+           MPI_Psend_init(in, 4, BLOCK / 4, MPI_INT, next, 0, WORLD, MPI_INFO_NULL, &requests[1]) ||
+           MPI_Start(&requests[1]) || MPI_Pready_range(0, 3, requests[1]) ||
+           MPI_Wait(&requests[1], MPI_STATUS_IGNORE) || MPI_Wait(&requests[0], MPI_STATUS_IGNORE) ||
+           MPI_Request_free(&requests[0]) || MPI_Request_free(&requests[1]);
+}
+
+static int after_a_cancel(int *in, int *out)
+{
+    MPI_Request request;
+    MPI_Status status;
+    int is_cancelled;
+    return MPI_Isend(BLOCK_OF(in), next, 5, WORLD, &request) || MPI_Cancel(&request) || MPI_Wait(&request, &status) ||
+           MPI_Test_cancelled(&status, &is_cancelled) || !is_cancelled || MPI_Barrier(WORLD) ||
+           MPI_Sendrecv(in + 1, 1, MPI_INT, next, 5, BLOCK_OF(out), previous, 5, WORLD, &status);
+}
+
 static int make_call(int which, int *in, int *out)
 {
     MPI_Request request;
@@ -81,6 +102,8 @@ static int make_call(int which, int *in, int *out)
     case 18: return persistently(in, out);
     case 19: return buffered(in, out);
     case 20: return by_pairs(in, out);
+    case 21: return in_partitions(in, out);
+    case 22: return after_a_cancel(in, out);
     default: return -1;
     }
 }

@@ -24,7 +24,7 @@
     X(file_resize) X(file_folders) X(file_recreation) X(file_full_server) X(file_fuse_cache) X(file_lustre_stripes) \
     X(fault_none) X(fault_shrink) X(fault_messages) X(fault_any_source) X(fault_waitall) \
     X(fault_waitall_again) X(fault_finalize) X(fault_revoke) X(fault_creation) X(fault_intercomm) X(fault_window) \
-    X(fault_file) X(fault_anytime)
+    X(fault_file) X(fault_anytime) X(fault_cancels_and_partitions)
 /* clang-format on */
 
 #define DECLARE(name) void check_##name(void);

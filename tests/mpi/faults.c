@@ -650,3 +650,47 @@ void check_fault_anytime(void)
     }
     check_sum_of_ranks(comm, spared + (spared + 1) % size);
 }
+
+/* Rank 1 is stopped, so that the cancels have had no answer when it dies. */
+void check_fault_cancels_and_partitions(void)
+{
+    MPI_Comm comm = open_comm();
+    MPI_Request sends[2], matched, unmatched, send;
+    MPI_Status statuses[2];
+    int pid = getpid(), flag, data[4] = {0};
+    MPI_Bcast(&pid, 1, MPI_INT, 1, comm);
+    if (rank == 1)
+        MPI_Psend_init(data, 2, 1, MPI_INT, 0, 0, comm, MPI_INFO_NULL, &send);
+    meet(comm);
+    if (rank == 1) {
+        dprintf(STDOUT_FILENO, "rank 1 dies\n");
+        MPI_Ssend(NULL, 0, MPI_INT, 0, 0, comm);
+        pause();
+    }
+    if (rank == 0) {
+        MPI_Recv(NULL, 0, MPI_INT, 1, 0, comm, MPI_STATUS_IGNORE);
+        MPI_Precv_init(data, 2, 1, MPI_INT, 1, 0, comm, MPI_INFO_NULL, &matched);
+        MPI_Precv_init(data + 2, 2, 1, MPI_INT, 1, 1, comm, MPI_INFO_NULL, &unmatched);
+        MPI_Psend_init(large, 2, LARGE / 2, MPI_BYTE, 1, 0, comm, MPI_INFO_NULL, &send);
+        SUCCEEDS(MPI_Startall(3, (MPI_Request[]){matched, unmatched, send}));
+        MPI_Isend(data, 1, MPI_INT, 1, 0, comm, &sends[0]);
+        MPI_Isend(large, LARGE, MPI_BYTE, 1, 0, comm, &sends[1]);
+        kill(pid, SIGSTOP);
+        SUCCEEDS(MPI_Cancel(&sends[0]) || MPI_Cancel(&sends[1]));
+        kill(pid, SIGKILL);
+        SUCCEEDS(MPI_Waitall(2, sends, statuses));
+        CHECK(!MPI_Test_cancelled(&statuses[1], &flag) && flag);
+        MEETS_DEATH(MPI_Wait(&matched, MPI_STATUS_IGNORE));
+        int code;
+        do
+            code = MPI_Parrived(unmatched, 0, &flag);
+        while (!code && !flag);
+        MEETS_DEATH(code);
+        MEETS_DEATH(MPI_Wait(&unmatched, MPI_STATUS_IGNORE));
+        SUCCEEDS(MPI_Pready_range(0, 1, send));
+        MEETS_DEATH(MPI_Wait(&send, MPI_STATUS_IGNORE));
+        SUCCEEDS(MPI_Request_free(&matched) || MPI_Request_free(&unmatched) || MPI_Request_free(&send));
+    }
+    meet(comm);
+    MPI_Comm_free(&comm);
+}
