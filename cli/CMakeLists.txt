@@ -7,8 +7,8 @@ add_executable(tutti_cli
   perf/data.c perf/measure.c perf/operations.c perf/options.c perf/perf.c perf/plot.c perf/report.c
   run/deal.c run/environment.c run/faces.c run/flags.c run/hostfile.c run/job.c run/launcher.c run/layout.c
   run/mpi_launcher.c run/mpirun.c run/mpirun_environment.c run/mpirun_rank.c run/options.c run/output.c run/pattern.c
-  run/plan.c run/policy.c run/rankfile.c run/run.c run/spawn.c run/text_file.c run/time_limit.c run/topology.c
-  run/variables.c
+  run/plan.c run/policy.c run/rankfile.c run/run.c run/slurm.c run/spawn.c run/text_file.c run/time_limit.c
+  run/topology.c run/variables.c
   watch/jobs.c watch/prometheus.c watch/rails.c watch/rates.c watch/status.c watch/text.c watch/top.c)
 target_include_directories(tutti_cli PRIVATE .)
 target_link_libraries(tutti_cli PRIVATE tutti PkgConfig::hwloc PkgConfig::jansson Threads::Threads m util)

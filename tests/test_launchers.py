@@ -271,6 +271,21 @@ def test_hydra_whose_proxies_srun_starts(srun, member):
     assert_right(srun("-N2", "-n4", hydra()[0], member, "sum", program="salloc", env=env).stdout, 4)
 
 
+@pytest.mark.parametrize("launcher", [hydra, open_mpi])
+def test_tuttis_mpirun_in_an_allocation(srun, build, member, tmp_path, launcher):
+    chosen = tmp_path / ("mpiexec.hydra" if launcher is hydra else "mpirun.openmpi")
+    chosen.write_text(f'#!/bin/sh\nexec {launcher()[0]} "$@"\n')
+    chosen.chmod(0o755)
+    env = {
+        "SLURM_MPI_TYPE": "pmix",
+        "PATH": f"{tmp_path}:{Path(find('slurm-wlm', 'srun')).parent}:{os.environ['PATH']}",
+    }
+    command = [build / "bin/tutti", "mpirun", "--map-by", "node", "sh", "-c", 'echo $PMI_RANK@$(hostname); "$0" sum']
+    output = srun("-N2", "--ntasks-per-node=2", *command, member, program="salloc", env=env).stdout
+    assert_right(output, 4)
+    assert sorted(re.findall(r"\d@\w+", output)) == [f"{rank}@host{rank % 2}" for rank in range(4)]
+
+
 # ---- torchrun ----
 
 

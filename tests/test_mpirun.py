@@ -186,7 +186,7 @@ def test_slots_that_are_left_take_spawned_processes(mpirun, compile_mpi):
             MPI_Comm_spawn(self, MPI_ARGV_NULL, 3, MPI_INFO_NULL, 0, ALL, &other, MPI_ERRCODES_IGNORE);
         MPI_Comm_disconnect(&other)"""
     output = mpirun("-H host0:2,host1:2 -n 1", compile_mpi(statements)).stdout
-    assert output.count("child") == 3 and set(lines(output)) == {"parent host0", "child host0", "child host1"}
+    assert lines(output) == ["child host0", "child host1", "child host1", "parent host0"]
 
 
 @pytest.mark.parametrize("inner", ["mpiexec.hydra", "mpirun.openmpi --allow-run-as-root --oversubscribe"])
@@ -317,7 +317,7 @@ def test_time_limit_shows_what_the_ranks_wait_for(launch, compile_mpi):
 @everywhere
 def test_a_job_within_its_limit_keeps_its_status(mpirun):
     assert (
-        mpirun("-n 2 --timeout 600", *sh("sleep 1.2; exit 3"), env={"MPIEXEC_TIMEOUT": 1}, check=False).returncode == 3
+        mpirun("-n 1 --timeout 600", *sh("sleep 1.2; exit 3"), env={"MPIEXEC_TIMEOUT": 1}, check=False).returncode == 3
     )
 
 

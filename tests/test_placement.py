@@ -230,6 +230,27 @@ def test_hosts_of_ranks(plan, flags, expected):
     assert plan(flags).stdout == "".join(f"rank {rank} on {host}\n" for rank, host in enumerate(expected))
 
 
+@pytest.mark.parametrize(
+    ("flags", "env", "expected"),
+    [
+        ("", {}, "r1n09x r1n09x r1n10x r1n10x r3n09x r3n10x b"),
+        ("-n 2 --map-by node", {"SLURM_STEP_ID": 4294967290}, "r1n09x r1n10x"),
+        ("-n 2", {"SLURM_STEP_ID": 0}, "0-7 8-15"),
+        ("-n 2 -rmk user", {}, "0-7 8-15"),
+        ("", {"SLURM_JOB_NODELIST": "n1", "SLURMD_NODENAME": "n1"}, "0-7 8-15"),
+    ],
+)
+def test_slurms_allocation(plan, flags, env, expected):
+    allocation = {"SLURM_JOB_NODELIST": "r[1,3]n[09-10]x,b", "SLURM_TASKS_PER_NODE": "2(x2),1(x3)"}
+    assert processors_in(plan(flags, env=MACHINE | allocation | env).stdout) == expected.split()
+
+
+@pytest.mark.parametrize(("nodes", "tasks"), [("n[1-", "1"), ("n[2-1]", "1"), ("n[1-2]", "1"), ("n", "1(x")])
+def test_a_damaged_allocation(plan, nodes, tasks):
+    result = plan("", env={"SLURM_JOB_NODELIST": nodes, "SLURM_TASKS_PER_NODE": tasks}, check=False)
+    assert result.returncode == 2 and "cannot read Slurm's allocation" in result.stderr
+
+
 def test_a_full_host_takes_no_more(plan, tmp_path):
     (tmp_path / "hosts").write_text("a slots=1 max_slots=1\nb slots=1\n")
     assert processors_in(plan("-f hosts -n 4").stdout) == list("abbb")

@@ -17,6 +17,8 @@ static const struct flag flags[] = {
     {"-host -hosts -hostlist -H", "HOST[:SLOTS],...", HOSTS, "where to run; each program may have its own list"},
     {"-hostfile -machinefile -f -machine -machines -machinelist", "FILE", HOSTFILE, "the same, from a file"},
     {"--default-hostfile", "FILE", DEFAULT_HOSTFILE, "the same, if no other is given (default: $HYDRA_HOST_FILE)"},
+    {"-rmk", "slurm|user", ALLOCATION,
+     "whether, with none of those, the hosts are Slurm's allocation (default: slurm)"},
     {"-order-nodes", "ascending|descending", ORDER_HOSTS, "sort the hosts by their slots"},
     {"-nolocal -skip-launch-node", "", SAME_AS, "--map-by=:nolocal"},
     {"--oversubscribe", "", SAME_AS, "--map-by=:oversubscribe"},
@@ -128,7 +130,7 @@ static const struct flag flags[] = {
      "--no-app-prefix -pmi-port -disable-hostname-propagation -enable-hostname-propagation "
      "--runtime-options=default-exec-agent",
      "", IGNORE, "its inner workings"},
-    {"-rmk -demux -topolib --personality --max-vm-size --app-pmix-prefix --spawn-timeout --forward-signals "
+    {"-demux -topolib --personality --max-vm-size --app-pmix-prefix --spawn-timeout --forward-signals "
      "--runtime-options=spawn-timeout",
      "VALUE", IGNORE, "likewise"},
     {"-am --tune --gpu-support -memory-alloc-kinds --cartofile -cf", "VALUE", IGNORE, "settings of another MPI"},
@@ -157,8 +159,6 @@ static const struct flag flags[] = {
     {"--slots-of-ranks", "LIST", SLOTS_OF_RANKS, NULL},
 };
 
-#define each_flag(flag) for (const struct flag *flag = flags; flag < flags + CLI_COUNT(flags); flag++)
-
 enum { MAX_NAME = 64 };
 
 /* Copies the next of a row's names. Returns false after the last. */
@@ -179,17 +179,20 @@ static _Noreturn void unknown(const char *word)
 {
     static struct cli_words known;
     char name[MAX_NAME];
-    each_flag(flag) for (const char *names = flag->names;
-                         flag->text && next_name(&names, name);) if (!strchr(name, '='))
-        cli_words_add(&known, cli_format("%s", name));
+    for (const struct flag *flag = flags; flag < flags + CLI_COUNT(flags); flag++)
+        for (const char *names = flag->names; flag->text && next_name(&names, name);)
+            if (!strchr(name, '='))
+                cli_words_add(&known, cli_format("%s", name));
     cli_unknown("option", word, known.items, (size_t)known.count, sizeof *known.items);
 }
 
 const struct flag *flags_find(const char *word)
 {
     char name[MAX_NAME];
-    each_flag(flag) for (const char *names = flag->names; next_name(
-                             &names, name);) if (strcmp(without_dashes(word), without_dashes(name)) == 0) return flag;
+    for (const struct flag *flag = flags; flag < flags + CLI_COUNT(flags); flag++)
+        for (const char *names = flag->names; next_name(&names, name);)
+            if (strcmp(without_dashes(word), without_dashes(name)) == 0)
+                return flag;
     unknown(word);
 }
 
@@ -197,8 +200,7 @@ const struct flag *flags_find_word(const struct flag *parent, const char *word)
 {
     size_t length = strcspn(parent->names, " ");
     char name[MAX_NAME];
-    each_flag(flag)
-    {
+    for (const struct flag *flag = flags; flag < flags + CLI_COUNT(flags); flag++) {
         for (const char *names = flag->names; next_name(&names, name);) {
             if (strncmp(name, parent->names, length) != 0 || name[length] != '=')
                 continue;
@@ -259,8 +261,7 @@ void flags_print_help(void)
          "Starts the ranks of a job on Tutti, with the flags of Open MPI's launcher or Hydra. Each takes one dash or "
          "two.\n"
          "A LEVEL is hwthread, core, l1cache to l5cache, die, numa, socket, package or machine.");
-    each_flag(flag)
-    {
+    for (const struct flag *flag = flags; flag < flags + CLI_COUNT(flags); flag++) {
         if (flag->action == HEADING)
             printf("\n%s:\n", flag->text);
         else if (flag->text)

@@ -19,6 +19,7 @@ enum action {
     HOSTS,
     HOSTFILE,
     DEFAULT_HOSTFILE,
+    ALLOCATION,
     ORDER_HOSTS,
     RANK_MAP,
     RANKFILE,
@@ -93,7 +94,7 @@ struct flag {
 };
 
 /* Finds a flag, which may have one dash or two. Exits if there is none. */
-const struct flag *flags_find(const char *name);
+const struct flag *flags_find(const char *word);
 
 /* Finds the row for a word in the value of `parent`, or returns NULL. */
 const struct flag *flags_find_word(const struct flag *parent, const char *word);

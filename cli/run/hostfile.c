@@ -171,6 +171,14 @@ void hostfile_set_slots(int slots)
     }
 }
 
+int hostfile_slots(void)
+{
+    int slots = 0;
+    for (int i = 0; i < host_count; i++)
+        slots += hosts[i].slots;
+    return slots;
+}
+
 struct hosts hostfile_hosts(void)
 {
     return (struct hosts){hosts, host_count, lines, line_count};
@@ -178,6 +186,9 @@ struct hosts hostfile_hosts(void)
 
 bool hostfile_is_this_host(const struct host *host)
 {
-    return strcasecmp(host->name, cli_host_name()) == 0 || strcasecmp(host->name, "localhost") == 0 ||
-           strcmp(host->name, "127.0.0.1") == 0;
+    const char *names[] = {cli_host_name(), "localhost", "127.0.0.1", getenv("SLURMD_NODENAME")};
+    for (size_t i = 0; i < CLI_COUNT(names); i++)
+        if (names[i] && strcasecmp(host->name, names[i]) == 0)
+            return true;
+    return false;
 }

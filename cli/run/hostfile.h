@@ -30,6 +30,7 @@ void hostfile_read_list(const char *flag, const char *list); /* with commas for 
 int hostfile_index(const char *place, const char *name);     /* a new host gets no slots; `place` is for messages */
 
 void hostfile_set_slots(int slots); /* of every host */
+int hostfile_slots(void);           /* in all */
 struct hosts hostfile_hosts(void);
 bool hostfile_is_this_host(const struct host *host);
 

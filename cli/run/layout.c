@@ -247,12 +247,3 @@ bool layout_make(struct options *options, const struct layout *layout)
     free(counts);
     return is_local;
 }
-
-int layout_slots(void)
-{
-    struct hosts hosts = hostfile_hosts();
-    int slots = 0;
-    for (int i = 0; i < hosts.count; i++)
-        slots += hosts.items[i].slots;
-    return slots;
-}

@@ -2,6 +2,7 @@
  * whichever is installed, and execs that launcher. */
 #include "hostfile.h"
 
+#include <assert.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <stdio.h>
@@ -155,7 +156,7 @@ static const char *write_hosts(const struct options *options, enum dialect diale
     return cli_format("/proc/self/fd/%d", fd);
 }
 
-/* A flag whose value has an item for each of the first `ranks`: its slot, or with no `slots`, its host. */
+/* A flag whose value has an item for each of the first `ranks`: its host, or with no `host_of`, its slot. */
 static const char *make_list(const char *flag, int ranks, char *const *slots, const int *host_of)
 {
     char *text = NULL;
@@ -165,7 +166,7 @@ static const char *make_list(const char *flag, int ranks, char *const *slots, co
         cli_fail("out of memory");
     fprintf(stream, "%s", flag);
     for (int rank = 0; rank < ranks; rank++) {
-        if (slots)
+        if (!host_of)
             fprintf(stream, "%c%s", rank ? '/' : '=', slots[rank]);
         else
             fprintf(stream, "%c%d", rank ? ',' : '=', host_of[rank]);
@@ -268,7 +269,10 @@ static void add_open_mpi_options(const struct options *options)
     add_pair(uses_sequence(options) ? "--default-hostfile" : "--hostfile", write_hosts(options, OPEN_MPI));
     if (uses_sequence(options))
         add_pair("--map-by", "seq");
-    cli_words_add(&command, "--oversubscribe");
+    /* With this, Open MPI 5 would put spawned processes on the first host, and not in the slots that are left. */
+    if (!options->host_of || options->policy.oversubscription == OVERSUBSCRIBE_YES ||
+        options_total_ranks(options) >= hostfile_slots())
+        cli_words_add(&command, "--oversubscribe");
     cli_words_add(&command, "--allow-run-as-root");
     if (options->tolerance == TOLERANCE_ULFM) /* Open MPI 4 has no --with-ft */
         cli_words_add(&command, "--enable-recovery");
@@ -332,6 +336,7 @@ static bool asks_for_place(const struct policy *policy)
 
 static void add_rank_flags(const struct options *options, enum dialect dialect)
 {
+    assert(options->host_of);
     const struct cli_words *slots = &options->policy.slots;
     cli_words_add(&command, dialect == HYDRA ? "--under=hydra" : "--under=openmpi");
     add_all(&options->rank_flags);
@@ -370,13 +375,11 @@ static void read_hosts(const struct options *options)
 {
     hostfile_read(options->hostfile);
     struct hosts hosts = hostfile_hosts();
-    int slots = 0, max_ranks = 0;
-    for (const struct host *host = hosts.items; host < hosts.items + hosts.count; host++) {
-        slots += host->slots;
+    int max_ranks = 0;
+    for (const struct host *host = hosts.items; host < hosts.items + hosts.count; host++)
         max_ranks += host->max_slots ? host->max_slots : TUTTI_MAX_HOST_RANKS;
-    }
     if (!options->programs[0].ranks)
-        options->programs[0].ranks = slots;
+        options->programs[0].ranks = hostfile_slots();
     if (options_total_ranks(options) > max_ranks)
         cli_usage_error("%d ranks are too many for the hosts of %s, which take %d at most",
                         options_total_ranks(options), options->hostfile, max_ranks);

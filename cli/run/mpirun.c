@@ -23,7 +23,7 @@ static struct context *contexts;
 static struct layout layout;
 static struct cli_words kept; /* words that the options point into */
 static const char *default_hostfile, *program_file;
-static bool has_host_list, has_hostfile, has_time_limit, shows_hosts;
+static bool has_host_list, has_hostfile, has_time_limit, shows_hosts, ignores_allocation;
 
 static char *keep(char *word)
 {
@@ -119,6 +119,7 @@ static void apply_to_job(const struct use *use, struct program *program, struct 
         hostfile_read(value);
         break;
     case DEFAULT_HOSTFILE: default_hostfile = value; break;
+    case ALLOCATION: ignores_allocation = !cli_is_word(value, "slurm"); break;
     case ORDER_HOSTS: layout.sort = parse_sort(use); break;
     case RANK_MAP: layout.rank_map = value; break;
     case RANKFILE:
@@ -177,7 +178,7 @@ static void apply(const struct use *use)
 /* Parses one flag, and returns the words after it. */
 static char **parse_flag(char **words)
 {
-    char *value = *words++, *name = strsep(&value, "=");
+    char *value = keep(cli_format("%s", *words++)), *name = strsep(&value, "=");
     const struct flag *flag = flags_find(name);
     int count = flags_value_count(flag);
     if (value && !count && flag->action != REFUSE)
@@ -313,6 +314,9 @@ static void apply_defaults(void)
         cli_usage_error("-host and -hostfile cannot be used together");
     if (!hostfile_hosts().count && (default_hostfile || (hostfile && *hostfile)))
         hostfile_read(default_hostfile ? default_hostfile : hostfile);
+    bool names_hosts = options.policy.map_order == ORDER_SEQUENCE && options.policy.file;
+    if (!hostfile_hosts().count && !names_hosts && !ignores_allocation)
+        slurm_read_allocation();
     for (int i = 0; i < options.program_count; i++)
         if (options.program_count > 1 && !options.programs[i].ranks)
             options.programs[i].ranks = 1;
@@ -349,6 +353,6 @@ int mpirun_main(int argc, char **argv)
         show_hosts();
     for (int i = 0; i < options.program_count; i++)
         prepare_program(&options.programs[i], &contexts[i]);
-    mpirun_finish_environment(&options, layout_slots());
+    mpirun_finish_environment(&options, hostfile_slots());
     return run_with(&options);
 }

@@ -18,17 +18,21 @@ struct layout {
     int per_host;         /* slots, in place of the hosts' own; or 0 */
     int sort;             /* 1 for the hosts with the fewest slots first, -1 for the most, or 0 */
     const char *rank_map; /* Hydra's, or NULL */
-    bool counts_slots;    /* the caller needs layout_slots() to be right */
+    bool counts_slots;    /* the caller needs hostfile_slots() to be right */
 };
 
 /* Sets options->host_of, and the number of ranks if none was given. Returns whether no other host is named. */
 bool layout_make(struct options *options, const struct layout *layout);
-int layout_slots(void); /* of all hosts, after that */
 
 /* ---- rankfile.c ---- */
 
 /* Sets policy->slots for `*ranks` ranks, or if that is 0 for all in the file, and returns their hosts. */
 int *rankfile_read(struct policy *policy, int *ranks);
+
+/* ---- slurm.c ---- */
+
+/* Adds the allocation's nodes to the list of hosts. Inside a step or another job it adds none. */
+void slurm_read_allocation(void);
 
 /* ---- mpirun_environment.c ---- */
 

@@ -165,13 +165,13 @@ void pattern_empty_shared_files(const struct style *style, const char *host);
 
 /* ---- output.c: whole lines ---- */
 
-void output_start(const struct style *style, int ranks, int world_size);
+void output_start(const struct style *chosen, int ranks, int world_size);
 
 /* Whether the style asks for more than tags, which any launcher can give. */
-bool output_needs_filter(const struct style *style);
+bool output_needs_filter(const struct style *chosen);
 
 /* Under another launcher: sends this process's output through a new one, which applies the style. */
-void output_start_filter(const struct style *style, struct seat seat);
+void output_start_filter(const struct style *chosen, struct seat seat);
 
 /* A descriptor whose text goes to the launcher's `target` (1 or 2), or -1 and errno. */
 int output_open(int target, int rank, bool may_prompt);

@@ -49,9 +49,9 @@ int spawn_main(int argc, char **argv)
     unsetenv("MPIEXEC_TIMEOUT"); /* these were meant for the parents' launcher */
     unsetenv("HYDRA_HOST_FILE");
 
-    struct cli_words words = {0};
-    for (const char *const *word = (const char *[]){argv[0], "--oversubscribe", "--bind-to", "none", NULL}; *word;
-         word++)
+    static struct cli_words words;
+    for (const char *const *word = (const char *[]){argv[0], "--oversubscribe", "--bind-to=none", "-rmk=user", NULL};
+         *word; word++)
         cli_words_add(&words, *word);
     for (int i = 1; i < argc; i++)
         cli_words_add(&words, argv[i]);
