@@ -763,6 +763,24 @@ typedef struct tutti_fact {
  * setting is invalid, it still visits all, and returns the error that init would. */
 tutti_status tutti_describe(void (*visit)(const tutti_fact *fact, void *context), void *context);
 
+/* The levels of a host's hardware, with hwloc's names. */
+#define TUTTI_LEVELS(X)            \
+    X(TUTTI_PACKAGE, "Package")    \
+    X(TUTTI_DIE, "Die")            \
+    X(TUTTI_NUMA_NODE, "NUMANode") \
+    X(TUTTI_L3_CACHE, "L3Cache")   \
+    X(TUTTI_L2_CACHE, "L2Cache")   \
+    X(TUTTI_L1_CACHE, "L1Cache")   \
+    X(TUTTI_CORE, "Core")          \
+    X(TUTTI_PU, "PU")
+
+enum { TUTTI_LEVELS(TUTTI_ENUMERATOR) TUTTI_LEVEL_COUNT };
+enum { TUTTI_NOT_BOUND = -1, TUTTI_NO_LEVEL = -2 };
+
+/* For each level, the instance inside which all of this process's threads are now bound, as the number of its first
+ * CPU. TUTTI_NOT_BOUND if they may run in several, and TUTTI_NO_LEVEL if the host has none. */
+tutti_status tutti_binding(int instances[TUTTI_LEVEL_COUNT]);
+
 enum { TUTTI_SETTING_BYTES = 512 };
 
 /* The text of a setting, such as "TUTTI_COMM_ID": the environment's, its alias's or the default. */

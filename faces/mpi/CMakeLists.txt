@@ -2,7 +2,7 @@ find_package(Python3 3.9 REQUIRED COMPONENTS Interpreter)
 file(GLOB tables table/*.*)
 set(sources
   alloc.c arithmetic.c attribute.c cancel.c collective.c collective_request.c comm.c comm_create.c connection.c data.c
-  datatype.c datatype_create.c detached.c device.c environment.c errhandler.c error.c error_code.c external32.c grequest.c group.c info.c
+  datatype.c datatype_create.c detached.c device.c environment.c errhandler.c error.c error_code.c external32.c grequest.c group.c hardware.c info.c
   init.c intercomm.c members.c memory.c object.c op.c pack.c partitioned.c predefined_attributes.c predefined_datatypes.c process.c
   pt2pt.c recovery.c request.c request_array.c session.c short_send.c slice.c status.c thread.c watcher.c
   dynamic/command.c dynamic/join.c dynamic/names.c dynamic/port.c dynamic/spawn.c dynamic/spawned_job.c

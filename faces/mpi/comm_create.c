@@ -96,35 +96,6 @@ int mpi_comm_split(struct comm *comm, int color, int key, struct comm **newcomm)
     return error;
 }
 
-/* The host is the only hardware resource that Tutti splits by. */
-int mpi_comm_split_type(struct comm *comm, int split_type, int key, struct info *info, struct comm **newcomm)
-{
-    int host = tutti_comm_host(comm->tutti, comm->first_own + comm->rank), color = MPI_UNDEFINED;
-    switch (split_type) {
-    case MPI_UNDEFINED: break;
-    case MPI_COMM_TYPE_SHARED: color = host; break;
-    case MPI_COMM_TYPE_HW_UNGUIDED:
-        for (int rank = 0; rank < tutti_comm_size(comm->tutti); rank++)
-            if (tutti_comm_host(comm->tutti, rank) != host)
-                color = host;
-        if (info && color != MPI_UNDEFINED)
-            info_put(info, "mpi_hw_resource_type", "mpi_shared_memory");
-        break;
-    case MPI_COMM_TYPE_HW_GUIDED:
-    case MPI_COMM_TYPE_RESOURCE_GUIDED:
-        if (info_is(info, "mpi_hw_resource_type", "mpi_shared_memory") ||
-            info_is(info, "mpi_hw_resource_type", "hwloc://Machine"))
-            color = host;
-        else if (info_is(info, "mpi_pset_name", "mpi://WORLD"))
-            color = 0;
-        else if (info_is(info, "mpi_pset_name", "mpi://SELF"))
-            color = process.rank;
-        break;
-    default: return fail(MPI_ERR_ARG, "split_type is %d, which is no way to split", split_type);
-    }
-    return mpi_comm_split(comm, color, key, newcomm);
-}
-
 int mpi_comm_create(struct comm *comm, struct group *group, struct comm **newcomm)
 {
     int *ranks, error = group_locate(group, comm->group, "comm", &ranks);

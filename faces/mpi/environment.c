@@ -25,12 +25,6 @@ int mpi_get_processor_name(char *name, int *resultlen)
     return MPI_SUCCESS;
 }
 
-int mpi_get_hw_resource_info(struct info **hw_info)
-{
-    info_put(*hw_info = info_create(), "hwloc://Machine", "true");
-    return MPI_SUCCESS;
-}
-
 int mpi_abi_get_version(int *abi_major, int *abi_minor)
 {
 #ifdef MPI_ABI_VERSION

@@ -1,8 +1,8 @@
 #include "boot/peer_info.h"
 
 #include "boot/sysfs.h"
+#include "boot/topology.h"
 
-#include <hwloc.h>
 #include <limits.h>
 #include <math.h>
 #include <sodium.h>
@@ -62,18 +62,6 @@ static double cpu_quota(void)
     if (groups)
         fclose(groups);
     return quota;
-}
-
-static hwloc_topology_t load_topology(void)
-{
-    hwloc_topology_t topology;
-    if (hwloc_topology_init(&topology) != 0)
-        return NULL;
-    hwloc_topology_set_flags(topology, HWLOC_TOPOLOGY_FLAG_DONT_CHANGE_BINDING);
-    if (hwloc_topology_load(topology) == 0)
-        return topology;
-    hwloc_topology_destroy(topology);
-    return NULL;
 }
 
 static struct machine measure_machine(hwloc_topology_t topology)
@@ -142,7 +130,7 @@ tutti_status peer_info_init(struct engine *engine)
                 *engine->settings.host_id ? engine->settings.host_id : host);
     read_switches(engine, engine->self->switches);
 
-    hwloc_topology_t topology = load_topology();
+    hwloc_topology_t topology = topology_load();
     engine->machine = measure_machine(topology);
     engine->self->core_cache_bytes = (uint32_t)engine->machine.core_cache_bytes;
     engine->self->numa_node = read_binding(topology, engine->self->cpus);
@@ -170,7 +158,7 @@ void machine_describe(fact_visitor *visit, void *context)
                  {"NUMA nodes", HWLOC_OBJ_NUMANODE},
                  {"cores", HWLOC_OBJ_CORE},
                  {"hardware threads", HWLOC_OBJ_PU}};
-    hwloc_topology_t topology = load_topology();
+    hwloc_topology_t topology = topology_load();
     for (size_t i = 0; topology && i < COUNT_OF(parts); i++) {
         visit(
             &(tutti_fact){"topology", parts[i].name, TEXT("%d", hwloc_get_nbobjs_by_type(topology, parts[i].type)), ""},
