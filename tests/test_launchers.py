@@ -185,6 +185,11 @@ def test_children_of_a_rank_are_jobs_of_their_own(launch, ends):
     assert_children_ran_alone(launch(ends, "children"))
 
 
+def test_children_of_a_lone_rank_leave_pmix_alone(bed, run, ends):
+    result = run(*bed.on(0), *open_mpi()[:3], "-n", 1, ends, "children")
+    assert result.stderr.count("so it is a job of its own") == 4
+
+
 def test_rank_that_never_joins_is_a_timeout(launch, member):
     script = f'[ "$PMI_RANK$PMIX_RANK" != 3 ] || exec sleep 3; TUTTI_TIMEOUT=0.5 exec {shlex.quote(str(member))}'
     result = launch("sh", "-c", script, check=False)

@@ -155,6 +155,6 @@ int mpi_comm_split_type(struct comm *comm, int split_type, int key, struct info 
     if (color == MPI_UNDEFINED && level_of_open_mpi(split_type) != NO_LEVEL) /* Open MPI leaves such a rank alone */
         color = rank;
     if (is_unguided && info && color != MPI_UNDEFINED)
-        info_put(info, type_key, level == HOST ? "mpi_shared_memory" : uris[level]);
+        info_put(info, type_key, level < HOST ? uris[level] : "mpi_shared_memory");
     return error ? error : mpi_comm_split(comm, color, key, newcomm);
 }

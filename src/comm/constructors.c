@@ -237,6 +237,7 @@ static tutti_status find_master(const struct launcher *launcher, tutti_id *id)
  * the root's own rank has exited. */
 static void fail_if_rank_has_exited(tutti_comm *comm, struct daemon *daemon)
 {
+    /* NOLINTNEXTLINE(clang-analyzer-core.NullDereference): refuse() never gives TUTTI_OK */
     engine_lock(comm->engine);
     const struct bootstrap *bootstrap = comm->creation ? comm->creation->bootstrap : NULL;
     enum bootstrap_wait wait = bootstrap ? bootstrap_awaits(bootstrap) : AWAITS_TABLE;
@@ -278,6 +279,8 @@ static tutti_status init_world(struct engine *engine, tutti_comm **comm)
     if (status != TUTTI_OK)
         return status;
     launcher_keep(&launcher);
+    if (launcher.size == 1 && launcher.share_id) /* PMIx would take a child for this rank */
+        launcher_note_joined(&launcher);
     if (launcher.size == 1)
         return (status = tutti_comm_init_all(comm, 1)) ? status : tutti_comm_set_name(*comm, "world");
     if (!launcher.share_id)
