@@ -218,6 +218,8 @@ static ALWAYS_INLINE tutti_status submit(tutti_comm *comm, struct message messag
     tutti_status status;
     if (handle)
         *handle = NULL;
+    if (unlikely(!comm))
+        return refuse(comm_explain(comm, "comm"));
     if ((status = check_address(comm, message.kind, message.rank, message.tag)) ||
         (status = check_flagged_type(type, packed | any_memory)) ||
         (status = check_count(count, type_sizes[(type ^ packed) & ~any_memory], "", &bytes)) ||
@@ -272,8 +274,8 @@ static __attribute__((noinline)) tutti_status send_any_with_receipt(tutti_comm *
                                                                     tutti_type type, int destination, int tag,
                                                                     tutti_request **request, tutti_receipt *receipt)
 {
-    if (!comm || !request || !receipt)
-        return refuse(bad_argument("%s is NULL", !comm ? "comm" : request ? "receipt" : "request"));
+    if (!request || !receipt)
+        return refuse(bad_argument("%s is NULL", request ? "receipt" : "request"));
     *receipt = 0;
     struct message message = {REQUEST_SEND, (void *)send, .rank = destination, tag};
     return submit(comm, message, count, type, type & TUTTI_ANY_MEMORY ? ANY_MEMORY_FLAGS : 0, request, receipt);
