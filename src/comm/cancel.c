@@ -13,6 +13,14 @@ tutti_status tutti_cancel(tutti_request *request)
     return TUTTI_OK;
 }
 
+/* Programs take a send to themselves for delivered if one test after the cancel finds it pending, so the answer cannot
+ * wait for the service thread. */
+static void answer_own_cancel(struct mailbox *mailbox, const struct transfer *send)
+{
+    struct peer *self = send->remote.peer;
+    mailbox_settle_cancel(mailbox, self, send->token, mailbox_withdraw(mailbox, self, send->token));
+}
+
 static void cancel_send(tutti_request *request)
 {
     tutti_comm *comm = request->comm;
@@ -23,6 +31,8 @@ static void cancel_send(tutti_request *request)
     bool must_ask = link_cancel_send(send);
     if (must_ask && comm->is_gone[send->rank])
         mailbox_settle_cancels(&comm->team.mailbox, send->rank);
+    else if (must_ask && send->rank == comm->team.rank)
+        answer_own_cancel(&comm->team.mailbox, send);
     else if (must_ask)
         comm_send_control(comm, send->rank, CONTROL_CANCEL, &send->token, sizeof send->token);
     engine_unlock(comm->engine);

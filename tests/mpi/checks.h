@@ -17,7 +17,7 @@
     X(own_handlers) X(session_buffers) X(freeing_twice) X(nothing_of_no_type) X(overlapping_view) \
     X(balanced_grids) X(failed_creations) X(changed_code) X(aliases) X(environment) X(markers) X(empty_segment) \
     X(cancelled_sends) X(cancel_races) X(partition_order) X(partition_threads) X(partition_errors) X(tool) \
-    X(unchosen_handler) \
+    X(unchosen_handler) X(own_cancel) \
     X(file_pointers) X(file_errors) X(file_calls) X(representations) X(full_disk) X(huge_file) X(locks) X(atomics) \
     X(busy_target) X(window_errors) X(file_gaps) X(file_sieving) X(file_mappings) X(file_closing) \
     X(file_neighbours) X(file_visibility) X(file_own_writes) X(file_names) X(file_atomic_mode) X(file_split_locks) \

@@ -204,3 +204,21 @@ void check_empty_segment(void)
     MPI_Win_fence(0, win);
     MPI_Win_free(&win);
 }
+
+/* The first test knows the outcome of cancelling a send to oneself. */
+void check_own_cancel(void)
+{
+    static char data[1 << 20];
+    for (int round = 0; round < 400; round++) {
+        MPI_Request request;
+        MPI_Status status;
+        int is_complete, is_cancelled, is_there;
+        (round % 2 ? MPI_Issend : MPI_Isend)(data, 1 << round % 21, MPI_CHAR, rank, 0, WORLD, &request);
+        MPI_Cancel(&request);
+        MPI_Test(&request, &is_complete, &status);
+        CHECK(is_complete);
+        MPI_Test_cancelled(&status, &is_cancelled);
+        MPI_Iprobe(rank, 0, WORLD, &is_there, &status);
+        CHECK(is_cancelled && !is_there);
+    }
+}
