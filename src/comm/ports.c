@@ -78,7 +78,8 @@ static bool await_and_lock(struct port_wait *wait, double seconds)
             return false;
         }
         engine_unlock(engine);
-        log_line(LOG_WARN, "%s: after %g s, %s", wait->call, waited = until, awaited);
+        log_line(LOG_WARN, "%s: after %g s, %s", tutti_current_caller ? tutti_current_caller->name : wait->call,
+                 waited = until, awaited);
     }
 }
 
