@@ -153,6 +153,11 @@ def test_job_ends_cleanly_after_a_fork_and_a_second_world(launch, member):
     assert [line for line in result.stderr.splitlines() if "plm:rsh: Warning: setpgid(" not in line] == []
 
 
+def test_a_job_spawns_another(launch, build, monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert launch(build / "tests/dynamic_mpi_abi", "grandparent").stdout == "replaced\n"
+
+
 def test_crash_stops_ranks_that_are_not_in_a_call(launch, member):
     result = launch(member, "sum", "crash@3", "await=/never", check=False)
     assert result.returncode != 0

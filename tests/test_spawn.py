@@ -155,6 +155,7 @@ def test_a_childs_failure_is_the_jobs(dynamic, child, job, parents, statements, 
     result = job(2, dynamic, "spawn", parents, program := child(statements), check=False)
     assert result.returncode == status
     assert f"MPI_Comm_spawn: the job that it started, '{program}', " in result.stderr
+    assert "MPI_Abort" in statements or f"({program}, pid " in result.stderr
 
 
 def test_no_child_outlives_a_parent_that_is_killed(dynamic, child, start):

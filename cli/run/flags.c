@@ -153,6 +153,7 @@ static const struct flag flags[] = {
     {"--dvm --hnp --system-server --singleton --keepalive --report-uri --report-events --ompi-server -nameserver", "",
      REFUSE, "Tutti needs no server, so leave it out; jobs share names through TUTTI_NAME_FOLDER"},
 
+    {"--program-name", "NAME", PROGRAM_NAME, NULL}, /* from MPI_Comm_spawn, which wraps each program */
     {"--under", "hydra|openmpi", UNDER, NULL},
     {"--start-folder", "FOLDER", START_FOLDER, NULL},
     {"--host-of-ranks", "LIST", HOST_OF_RANKS, NULL},

@@ -26,6 +26,7 @@ enum action {
     PROGRAM_FILE,
     FOLDER,
     SEARCH_PATH,
+    PROGRAM_NAME,
     SHOW_HOSTS,
     SHOW_MAP,
     DRY_RUN,

@@ -204,8 +204,8 @@ static void describe_failure(char *text, size_t size, const struct rank *rank, i
                  WCOREDUMP(status) ? ", core dumped" : "");
     else
         snprintf(how, sizeof how, "exited with status %d", WEXITSTATUS(status));
-    snprintf(text, size, "rank %d (%.200s, pid %d) %s%s", rank->number, rank->program->argv[0], rank->pid, how,
-             outcome);
+    snprintf(text, size, "rank %d (%.200s, pid %d) %s%s", rank->number,
+             rank->program->name ? rank->program->name : rank->program->argv[0], rank->pid, how, outcome);
 }
 
 static void note_failure(const struct rank *rank, int status, const char *outcome)

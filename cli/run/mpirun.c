@@ -129,6 +129,7 @@ static void apply_to_job(const struct use *use, struct program *program, struct 
     case PROGRAM_FILE: program_file = value; break;
     case FOLDER: context->folder = value; break;
     case SEARCH_PATH: context->search_path = value; break;
+    case PROGRAM_NAME: program->name = value; break;
     case SHOW_HOSTS: shows_hosts = true; break;
     case SHOW_MAP: options.shows_map = true; break;
     case DRY_RUN: options.is_dry_run = true; break;
@@ -300,6 +301,7 @@ static void prepare_program(struct program *program, struct context *context)
                   locate(program->argv[0], context->search_path, folder && !is_alone ? folder : "."));
     for (char **word = program->argv + 1; *word; word++)
         cli_words_add(&context->command, *word);
+    program->name = program->name ? program->name : program->argv[0];
     program->argv = context->command.items;
 }
 

@@ -24,7 +24,8 @@ struct passing {
 
 struct program {
     char **argv;
-    int ranks; /* 0 for the default; with several programs it is never 0 */
+    const char *name; /* for messages, since argv[0] may be a wrapper; or NULL */
+    int ranks;        /* 0 for the default; with several programs it is never 0 */
     struct passing passing;
     int first_line, end_line; /* of the list of hosts: those that its own flags gave */
 };

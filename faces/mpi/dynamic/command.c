@@ -143,6 +143,11 @@ int command_prepare(tutti_program *program, int appnum, const char *command, cha
     return MPI_SUCCESS;
 }
 
+const char *command_name(const tutti_program *program)
+{
+    return program->argv[FIRST_ARGUMENT - 1] + strlen("+");
+}
+
 void command_free(tutti_program *program)
 {
     for (char **word = program->argv; word && *word; word++)

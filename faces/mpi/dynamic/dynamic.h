@@ -28,6 +28,7 @@ void names_unpublish_all(void); /* those that this process has published */
 /* One of the programs of a spawn, as a launcher is to start it. Its `hosts` and `hostfile` point into the info. */
 int command_prepare(tutti_program *program, int appnum, const char *command, char **argv, int maxprocs,
                     const struct info *info);
+const char *command_name(const tutti_program *program);
 void command_free(tutti_program *program);
 
 /* ---- spawned_job.c: a job that Tutti's own launcher runs, as a child of this process ---- */

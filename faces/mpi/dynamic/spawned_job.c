@@ -125,10 +125,11 @@ static void *run_job(void *argument)
 /* The arguments of `tutti spawn` are mpirun's. `counts` has room for each program's, as text. */
 static char **list_arguments(const tutti_program *programs, int count, char (*counts)[16])
 {
-    size_t room = 5;
+    enum { HEAD_WORDS = 4, OPTION_WORDS = 8 };
+    size_t room = HEAD_WORDS + (size_t)count * (OPTION_WORDS + 1);
     for (int i = 0; i < count; i++)
-        for (size_t word = 0, more = 8; programs[i].argv[word]; word++, more = 1)
-            room += more;
+        for (char **word = programs[i].argv; *word; word++)
+            room++;
     const char **argv = allocate(room, sizeof *argv), **end = argv;
     *end++ = programs->argv[0];
     *end++ = "spawn";
@@ -136,7 +137,10 @@ static char **list_arguments(const tutti_program *programs, int count, char (*co
     *end++ = process.tolerates_faults ? "ulfm" : "no";
     for (const tutti_program *program = programs; program < programs + count; program++, counts++) {
         snprintf(*counts, sizeof *counts, "%d", program->count);
-        const char *options[][2] = {{"-n", *counts}, {"-host", program->hosts}, {"-hostfile", program->hostfile}};
+        const char *options[OPTION_WORDS / 2][2] = {{"-n", *counts},
+                                                    {"--program-name", command_name(program)},
+                                                    {"-host", program->hosts},
+                                                    {"-hostfile", program->hostfile}};
         for (size_t i = 0; i < COUNT_OF(options); i++)
             if (options[i][1])
                 end = mempcpy(end, options[i], sizeof options[i]);
