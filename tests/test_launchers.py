@@ -153,8 +153,9 @@ def test_job_ends_cleanly_after_a_fork_and_a_second_world(launch, member):
     assert [line for line in result.stderr.splitlines() if "plm:rsh: Warning: setpgid(" not in line] == []
 
 
-def test_a_job_spawns_another(launch, build, monkeypatch, tmp_path):
-    monkeypatch.setenv("HOME", str(tmp_path))
+@pytest.mark.parametrize("launch", ["srun-pmix", "srun-pmi2", "hydra"], indirect=True)
+def test_a_job_that_fills_its_slots_spawns(launch, build):
+    """Open MPI 4.1's launcher fails at that, with its own library too. test_spawn.py leaves it some slots."""
     assert launch(build / "tests/dynamic_mpi_abi", "grandparent").stdout == "replaced\n"
 
 

@@ -7,7 +7,7 @@
 #include "boot/address.h"
 #include "boot/key.h"
 
-enum { WIRE_VERSION = 11 };
+enum { WIRE_VERSION = 12 };
 
 enum conn_purpose { CONN_ELECTION, CONN_BOOTSTRAP, CONN_LINK, CONN_FLOW, CONN_HANDOVER, CONN_PORT, CONN_PURPOSES };
 

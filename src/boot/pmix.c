@@ -53,7 +53,7 @@ static tutti_status get(pmix_rank_t rank, const char *key, pmix_data_type_t type
     pmix_value_t *value;
     pmix_status_t result = pmix.Get(&owner, key, NULL, 0, &value);
     if (result != PMIX_SUCCESS)
-        return refused("PMIx_Get", result);
+        return refused(TEXT("PMIx_Get of %s", key), result);
     bool is_bytes = value->type == PMIX_BYTE_OBJECT, fits = value->type == type;
     fits = fits && (!is_bytes || value->data.bo.size == bytes);
     if (fits)
