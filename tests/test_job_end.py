@@ -12,9 +12,9 @@ def worlds(result):
     return sorted((int(size), int(rank)) for rank, size in re.findall(r"rank (\d+) of (\d+)", result.stdout))
 
 
-def assert_children_ran_alone(result):
-    assert worlds(result) == [(1, 0)] * 6 + [(4, rank) for rank in range(4)]
-    assert (result.stdout + result.stderr).count("ends was started by a rank, so it is a job of its own") == 8
+def assert_children_ran_alone(result, children=6):
+    assert worlds(result) == [(1, 0)] * (children - 2) + [(4, rank) for rank in range(4)]
+    assert (result.stdout + result.stderr).count("ends was started by a rank, so it is a job of its own") == children
 
 
 @pytest.mark.parametrize(

@@ -188,11 +188,11 @@ def test_rank_that_exits_before_init_ends_the_job(request, launch, ends):
 
 
 def test_children_of_a_rank_are_jobs_of_their_own(launch, ends):
-    assert_children_ran_alone(launch(ends, "children"))
+    assert_children_ran_alone(launch(ends, "children", "after"), children=8)
 
 
 def test_children_of_a_lone_rank_leave_pmix_alone(bed, run, ends):
-    result = run(*bed.on(0), *open_mpi()[:3], "-n", 1, ends, "children")
+    result = run(*bed.on(0), *open_mpi()[:3], "-n", 1, ends, "children", "after")
     assert result.stderr.count("so it is a job of its own") == 4
 
 

@@ -1,4 +1,5 @@
 /* Starting and stopping src/boot, and the state of all of a process's bootstraps. */
+#include "boot/claim.h"
 #include "boot/handover.h"
 #include "boot/node.h"
 #include "boot/port.h"
@@ -46,6 +47,7 @@ void boot_close(struct engine *engine)
     conns_close(engine);
     listener_close(&engine->boot->conns.tcp);
     keys_close(engine);
+    claim_release();
     free(engine->boot->interfaces.entries);
     free(engine->boot);
 }

@@ -14,6 +14,7 @@
 enum { ANY_PROCESS = 0 };
 
 static int claim = -1;
+static bool is_lasting;
 
 static socklen_t address_of(uint64_t key, pid_t holder, struct sockaddr_un *address)
 {
@@ -28,13 +29,25 @@ static void drop_claim(void)
     claim = -1;
 }
 
-void claim_take(uint64_t key, bool is_unique)
+static __attribute__((constructor)) void drop_claim_in_forks(void)
+{
+    pthread_atfork(NULL, NULL, drop_claim);
+}
+
+void claim_take(uint64_t key, bool is_unique, bool lasts_until_exit)
 {
     struct sockaddr_un address;
     if (claim >= 0 || (claim = socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC, 0)) < 0)
         return;
+    is_lasting = lasts_until_exit;
     if (bind(claim, (void *)&address, address_of(key, is_unique ? ANY_PROCESS : getpid(), &address)) != 0 ||
-        shutdown(claim, SHUT_RD) != 0 || pthread_atfork(NULL, NULL, drop_claim) != 0)
+        shutdown(claim, SHUT_RD) != 0)
+        drop_claim();
+}
+
+void claim_release(void)
+{
+    if (!is_lasting)
         drop_claim();
 }
 

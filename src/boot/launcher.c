@@ -270,7 +270,7 @@ tutti_status launcher_find(struct launcher *launcher, const struct settings *set
 
 void launcher_note_joined(const struct launcher *launcher)
 {
-    claim_take(launcher->claim_key, launcher->is_claim_unique);
+    claim_take(launcher->claim_key, launcher->is_claim_unique, launcher->share_id); /* PMI lasts until exit too */
     joined.pid = getpid();
     joined.rank = launcher->rank;
     joined.size = launcher->size;

@@ -2,7 +2,7 @@
  *
  *   abort CODE   the last rank aborts, while the others compute
  *   late CODE    the same, on a communicator that has failed
- *   children     ranks 0 and 1 start programs that use MPI themselves
+ *   children     ranks 0 and 1 start programs that use MPI themselves; with another word, after MPI_Finalize too
  *   die-once     rank 1 is killed unless it has been started again, while the others wait for it */
 #include <mpi.h>
 #include <signal.h>
@@ -58,11 +58,12 @@ int main(int argc, char **argv)
         fail_world(rank);
     else
         tell_last_rank(rank, size);
-    if (argc > 2 && rank == size - 1) {
+    bool aborts = argc > 2 && strcmp(way, "children") != 0;
+    if (aborts && rank == size - 1) {
         puts("before");
         MPI_Abort(MPI_COMM_WORLD, (int)strtol(argv[2], NULL, 10));
     }
-    if (argc > 2)
+    if (aborts)
         sleep(600);
     bool has_children = strcmp(way, "children") == 0 && rank < 2;
     for (enum child how = INHERITS; has_children && how <= ABORTS; how++)
@@ -72,7 +73,7 @@ int main(int argc, char **argv)
     MPI_Barrier(MPI_COMM_WORLD);
     printf("rank %d of %d\n", rank, size);
     MPI_Finalize();
-    if (has_children)
+    if (has_children && argc > 2)
         run_child(argv[0], INHERITS);
     return 0;
 }
