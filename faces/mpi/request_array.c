@@ -195,6 +195,28 @@ static int by_number(const void *left, const void *right)
     return a->number != b->number ? (a->number > b->number) - (a->number < b->number) : a->index - b->index;
 }
 
+static int by_index(const void *left, const void *right)
+{
+    return ((const struct completion *)left)->index - ((const struct completion *)right)->index;
+}
+
+/* complete_send cannot be compared by age with a send that has a request. So where it is among the completions, all
+ * sends go last, by their index. */
+static NOINLINE void put_sends_last(struct cache *cache, const MPI_Request requests[])
+{
+    struct completion *end = cache->completions + cache->count, *sends = cache->completions;
+    for (struct completion *completion = sends; completion < end; completion++) {
+        const struct request *request = request_of(requests[completion->index]);
+        if (request == &complete_send || (request->part_count == 1 && (request->parts->kind == PART_SEND ||
+                                                                       request->parts->kind == PART_SYNCHRONOUS_SEND)))
+            continue;
+        struct completion other = *completion;
+        *completion = *sends;
+        *sends++ = other;
+    }
+    qsort(sends, (size_t)(end - sends), sizeof *sends, by_index);
+}
+
 /* Returns what find_complete() does. */
 static int cache_fill(struct cache *cache, int count, const MPI_Request requests[], bool wait)
 {
@@ -214,6 +236,8 @@ static int cache_fill(struct cache *cache, int count, const MPI_Request requests
     }
     if (!is_sorted)
         qsort(cache->completions, (size_t)found, sizeof *cache->completions, by_number);
+    if (cache->count > 1 && request_of(requests[cache->completions[cache->count - 1].index]) == &complete_send)
+        put_sends_last(cache, requests);
     return found;
 }
 

@@ -116,6 +116,18 @@ void check_any_in_order(void)
     MPI_Waitany(2, requests, &index, &status);
     CHECK(index == 0);
 
+    /* Nor does a younger send pass it. */
+    MPI_Isend(&rank, 1, MPI_INT, rank, 0, WORLD, &requests[0]);
+    MPI_Issend(&rank, 1, MPI_INT, rank, 0, WORLD, &requests[1]);
+    for (int i = 0; i < 2; i++)
+        MPI_Recv(got, 1, MPI_INT, rank, 0, WORLD, &status);
+    for (int is_complete = false; !is_complete;)
+        MPI_Request_get_status(requests[1], &is_complete, &status);
+    for (int i = 0; i < 2; i++) {
+        MPI_Waitany(2, requests, &index, &status);
+        CHECK(index == i);
+    }
+
     /* What one call has found is forgotten once other sends take its place. */
     for (int round = 0; round < 4; round++) {
         for (int i = 0; i < 3; i++)
