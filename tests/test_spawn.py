@@ -251,6 +251,13 @@ def test_a_client_in_line_is_told_of_the_servers_end(dynamic, run, serve, start)
     assert "the port's process has exited" in run(dynamic, "client", port, check=False).stderr
 
 
+def test_an_abort_on_a_connection_ends_the_server(child, run, serve):
+    server, port = serve(1)
+    release(server)
+    client = child(f'MPI_Comm_connect("{port}", MPI_INFO_NULL, 0, ALL, &parent); MPI_Abort(parent, 7)')
+    assert (run(client, check=False).returncode, server.finish(check=False).returncode) == (7, 7)
+
+
 def test_a_client_on_another_host_needs_the_ports_key_and_the_secret(bed, dynamic, run, serve):
     server, port = serve(1, bed.on(0), {"TUTTI_SECRET": "ours"})
     guessed = port[:-5] + "AB"[port[-5] == "A"] + port[-4:]

@@ -78,6 +78,8 @@ void process_abort_comm(const struct comm *comm, const char *function, const cha
         fprintf(stderr, "tutti: %s\n", reason);
     /* In 8 bits, 256 would read as success. So would 0 to the parent of a spawned job, which must end too. */
     status = (status || process.is_spawned) && status % 256 == 0 ? 1 : status & 255;
+    if (comm && comm->connection && !process.tolerates_faults) /* its ranks of other jobs must end too */
+        tutti_comm_abort_job(comm->tutti, status, reason);
     if (!process.world || !process.tolerates_faults || !comm || has_whole_job(comm))
         _exit(abort_job(status, reason));
     abort_members(comm);
