@@ -2,6 +2,7 @@
 under other launchers."""
 
 import re
+import sys
 
 import pytest
 
@@ -59,6 +60,17 @@ def test_rank_that_exits_before_init_ends_the_job(job, ends, absent, options, st
 def test_late_rank_is_waited_for_in_each_program_of_a_script(job, ends):
     result = job(2, "sh", "-c", '"$0"; [ $RANK = 0 ] || sleep 2.5; "$0"', ends)
     assert (worlds(result), result.stderr) == ([(2, 0), (2, 0), (2, 1), (2, 1)], "")
+
+
+@pytest.mark.parametrize("wrapper", ["./torchrun_wrapper.sh", f"{sys.executable} wrapper.py --launcher torchrun"])
+def test_wrapper_that_mentions_a_launcher_is_not_taken_for_it(job, ends, tmp_path, wrapper):
+    (tmp_path / "torchrun_wrapper.sh").write_text('#!/bin/sh\n[ $RANK = 0 ] || sleep 2.5; "$1"; exit\n')
+    (tmp_path / "torchrun_wrapper.sh").chmod(0o755)
+    (tmp_path / "wrapper.py").write_text(
+        "import subprocess, sys\nsubprocess.run(['sh', 'torchrun_wrapper.sh', sys.argv[-1]])"
+    )
+    result = job(2, *wrapper.split(), ends, cwd=tmp_path)
+    assert (worlds(result), result.stderr) == ([(2, 0), (2, 1)], "")
 
 
 @pytest.mark.asan

@@ -3,6 +3,7 @@
 #include "boot/process.h"
 
 #include <dirent.h>
+#include <fnmatch.h>
 #include <limits.h>
 #include <signal.h>
 #include <stdio.h>
@@ -14,7 +15,7 @@
 static const double look_seconds = 1, turn_seconds = 0.25;
 
 static const struct daemon_kind {
-    const char *names[8]; /* each is the start of the process's name, or a program in its command */
+    const char *names[10]; /* patterns; narrow ones, since a rank may be mpirun_wrapper.sh */
     const char *rank, *size, *local_rank, *local_size; /* the variables that it gives a rank */
     bool lists_ranks;                                  /* `local_size` is a list with commas, not a number */
     bool spins; /* once a rank has exited, so it is never asleep. It answers PMI only after it has started all. */
@@ -27,8 +28,8 @@ static const struct daemon_kind {
          "LOCAL_RANK",
          "LOCAL_WORLD_SIZE"},
         {{"hydra_pmi_proxy"}, "PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS", .spins = true},
-        {{"slurmstepd"}, "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", "SLURM_GTIDS", .lists_ranks = true},
-        {{"orted", "prted", "orterun", "prterun", "mpirun", "mpiexec"},
+        {{"slurmstepd*"}, "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", "SLURM_GTIDS", .lists_ranks = true},
+        {{"orted", "prted", "orterun", "prterun", "mpirun", "mpiexec", "mpirun.openmpi", "mpiexec.openmpi"},
          "OMPI_COMM_WORLD_RANK",
          "OMPI_COMM_WORLD_SIZE",
          "OMPI_COMM_WORLD_LOCAL_RANK",
@@ -38,29 +39,30 @@ static const struct daemon_kind {
 
 /* ---- Finding it ---- */
 
-static const struct daemon_kind *kind_named(const char *name, bool is_whole)
+static const struct daemon_kind *kind_named(const char *name)
 {
     for (const struct daemon_kind *kind = kinds; kind < kinds + COUNT_OF(kinds); kind++)
         for (const char *const *known = kind->names; *known; known++)
-            if (strncmp(name, *known, strlen(*known) + is_whole) == 0)
+            if (fnmatch(*known, name, 0) == 0)
                 return kind;
     return NULL;
 }
 
-/* Python has a name of its own, and the program in a later word, as in `python -m torch.distributed.run`. */
+/* Python has a name of its own, and the program after its options, as in `python -m torch.distributed.run`. */
 static const struct daemon_kind *kind_of(pid_t pid)
 {
-    enum { MOST_WORDS = 4 };
     struct process_stat stat;
     const struct daemon_kind *kind = NULL;
-    if (!process_stat(pid, &stat) || (kind = kind_named(stat.name, false)) ||
+    if (!process_stat(pid, &stat) || (kind = kind_named(stat.name)) ||
         (strncmp(stat.name, "python", strlen("python")) != 0 && strcmp(stat.name, "pt_elastic") != 0))
         return kind;
     FILE *file = fopen(TEXT("/proc/%d/cmdline", pid), "re");
     char *word = NULL;
     size_t capacity = 0;
-    for (int i = 0; file && !kind && i < MOST_WORDS && getdelim(&word, &capacity, '\0', file) > 0; i++)
-        kind = kind_named(basename(word), true);
+    bool has_program = false;
+    for (int i = 0; file && !has_program && getdelim(&word, &capacity, '\0', file) > 0; i++)
+        has_program = i > 0 && *word != '-';
+    kind = has_program ? kind_named(basename(word)) : NULL;
     free(word);
     if (file)
         fclose(file);
