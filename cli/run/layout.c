@@ -175,6 +175,34 @@ static int *follow(struct options *options, struct sequence sequence)
     return host_of;
 }
 
+static struct group group_of(const struct options *options, const struct layout *layout, const struct program *program)
+{
+    bool has_own = program->end_line > program->first_line;
+    return find_group(&options->policy, layout, has_own ? program->first_line : 0,
+                      has_own ? program->end_line : hostfile_hosts().line_count);
+}
+
+/* Programs in a row that repeat a list share its slots, as under Open MPI, while they fit. Returns the next program. */
+static const struct program *map_sharing(const struct options *options, const struct layout *layout,
+                                         const struct program *program, int **host_of)
+{
+    struct group group = group_of(options, layout, program);
+    int ranks = program->ranks;
+    while (++program < options->programs + options->program_count && ranks + program->ranks <= count_slots(group)) {
+        struct group next = group_of(options, layout, program);
+        bool is_same = next.count == group.count &&
+                       memcmp(next.choices, group.choices, (size_t)group.count * sizeof *group.choices) == 0;
+        free(next.choices);
+        if (!is_same)
+            break;
+        ranks += program->ranks;
+    }
+    map_group(&options->policy, group, ranks, *host_of);
+    *host_of += ranks;
+    free(group.choices);
+    return program;
+}
+
 /* Hosts that only the first program names are the job's, as under Hydra. Otherwise each program has its own, or if it
  * names none, all. */
 static int *map_programs(struct options *options, const struct layout *layout)
@@ -186,13 +214,9 @@ static int *map_programs(struct options *options, const struct layout *layout)
     int ranks = count_ranks(options, count_slots(all)), *host_of = cli_alloc((size_t)ranks, sizeof *host_of);
     if (!are_apart)
         map_group(&options->policy, all, ranks, host_of);
-    for (int i = 0, first = 0; are_apart && i < options->program_count; first += programs[i++].ranks) {
-        bool has_own = programs[i].end_line > programs[i].first_line;
-        struct group own = find_group(&options->policy, layout, has_own ? programs[i].first_line : 0,
-                                      has_own ? programs[i].end_line : line_count);
-        map_group(&options->policy, own, programs[i].ranks, host_of + first);
-        free(own.choices);
-    }
+    int *rest = host_of;
+    for (const struct program *program = programs; are_apart && program < programs + options->program_count;)
+        program = map_sharing(options, layout, program, &rest);
     free(all.choices);
     return host_of;
 }
