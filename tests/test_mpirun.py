@@ -229,6 +229,14 @@ def test_flags_that_set_variables(mpirun):
     assert set(output.splitlines()) == {"0:1,2 none c d 7 7,5", "0:1,2 none c d 7 3"}
 
 
+@everywhere
+def test_each_program_may_export_its_own_value(mpirun):
+    show = sh("echo $PMI_RANK $A $B $C")
+    flags = "--mca mca_base_env_list 'B=b;C' -x A=first"
+    output = mpirun(flags, *show, ":", "-x", "A=second", *show, ":", *show, env={"C": "c"}).stdout
+    assert lines(output) == ["0 first b c", "1 second b c", "2 first b c"]
+
+
 def test_the_universe_may_be_the_slots(mpirun):
     show = sh("echo ${MPIEXEC_UNIVERSE_SIZE-none}")
     assert mpirun("-n 1 -H localhost:6", *show, env={"MPIEXEC_UNIVERSE_SIZE": "SYSTEM"}).stdout == "6\n"

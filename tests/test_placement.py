@@ -224,6 +224,9 @@ def test_mistakes(plan, tmp_path, flags, text, message):
         ("-H a,b,c -rankmap 2,(0,2,2) -n 6", "caabbc"),
         ("-H b -n 1 x : -H a,b -n 2", "bab"),
         ("-H b,a -n 1 x : -n 2", "bab"),
+        ("-H a:2,b:2 -n 2 x : -H a:2,b:2 -n 2 y : -H a:2,b:2 -n 1", "aabba"),
+        ("-H a:2,b:2 --mca rmaps round_robin", "aabb"),
+        ("-H a:2,b:2 --mca rmaps seq", "ab"),
     ],
 )
 def test_hosts_of_ranks(plan, flags, expected):

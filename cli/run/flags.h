@@ -21,6 +21,7 @@ enum action {
     DEFAULT_HOSTFILE,
     ALLOCATION,
     ORDER_HOSTS,
+    MAPPER,
     RANK_MAP,
     RANKFILE,
     PROGRAM_FILE,
@@ -45,6 +46,7 @@ enum action {
     /* The environment */
     EXPORT,
     FIRST_OF_ENVIRONMENT = EXPORT,
+    EXPORT_LIST,
     SET_ALL,
     SET,
     UNSET,

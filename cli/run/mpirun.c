@@ -121,6 +121,10 @@ static void apply_to_job(const struct use *use, struct program *program, struct 
     case DEFAULT_HOSTFILE: default_hostfile = value; break;
     case ALLOCATION: ignores_allocation = !cli_is_word(value, "slurm"); break;
     case ORDER_HOSTS: layout.sort = parse_sort(use); break;
+    case MAPPER:
+        if (cli_is_word(value, "seq"))
+            parse_flag((char *[]){"--map-by=seq", NULL});
+        break;
     case RANK_MAP: layout.rank_map = value; break;
     case RANKFILE:
         options.policy.uses_rankfile = true;

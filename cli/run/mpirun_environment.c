@@ -39,6 +39,15 @@ void mpirun_export(struct options *options, const char *setting)
     free(name);
 }
 
+/* Open MPI's users give each program its own value with -x, as for CUDA_VISIBLE_DEVICES. */
+static void export_from(struct options *options, struct cli_words *settings, char *setting)
+{
+    if (options->program_count > 1 && *setting != '=' && strchr(setting, '='))
+        cli_words_add(settings, setting);
+    else
+        mpirun_export(options, setting);
+}
+
 static void export_pair(struct options *options, const char *name, const char *value)
 {
     char *setting = cli_format("%s=%s", name, value);
@@ -93,7 +102,11 @@ void mpirun_apply_environment(struct options *options, struct program *program, 
 {
     bool is_whole = strchr(use->value, '='); /* -genv NAME=VALUE */
     switch (use->flag->action) {
-    case EXPORT: mpirun_export(options, use->value); break;
+    case EXPORT: export_from(options, settings, use->value); break;
+    case EXPORT_LIST:
+        for (char *state, *item = strtok_r(use->value, ";", &state); item; item = strtok_r(NULL, ";", &state))
+            mpirun_export(options, item);
+        break;
     case SET_ALL: is_whole ? mpirun_export(options, use->value) : export_pair(options, use->value, use->second); break;
     case SET: cli_words_add(settings, is_whole ? use->value : cli_format("%s=%s", use->value, use->second)); break;
     case UNSET: unset(use->value); break;
