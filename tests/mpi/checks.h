@@ -14,7 +14,7 @@
     X(send_modes) X(completions) X(cancelling) X(generalized) X(own_messages) X(progress) X(threads) X(operators) \
     X(any_in_order) X(reused_requests) X(bursts) X(deep_types) X(shadows) X(many_shadows) \
     X(neighbours) X(addresses) X(in_pieces) X(many_communicators) X(groups) X(attributes) X(errors) X(sessions) \
-    X(own_handlers) X(session_buffers) X(freeing_twice) X(nothing_of_no_type) X(overlapping_view) \
+    X(own_handlers) X(session_buffers) X(freeing_twice) X(nothing_of_no_type) X(overlapping_view) X(view_of_longs) \
     X(balanced_grids) X(failed_creations) X(changed_code) X(aliases) X(environment) X(markers) X(empty_segment) \
     X(cancelled_sends) X(cancel_races) X(partition_order) X(partition_threads) X(partition_errors) X(tool) \
     X(unchosen_handler) X(own_cancel) \

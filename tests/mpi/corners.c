@@ -201,3 +201,20 @@ void check_overlapping_view(void)
     MPI_File_close(&file);
     MPI_Type_free(&twice);
 }
+
+/* A long has 4 bytes in external32, so this filetype would overlap and go backward only in memory. */
+void check_view_of_longs(void)
+{
+    MPI_File file;
+    MPI_Datatype longs;
+    long written[4] = {1, -2, 3, -4}, read[4] = {0};
+    MPI_Type_create_hindexed(2, (int[]){3, 1}, (MPI_Aint[]){0, 12}, MPI_LONG, &longs);
+    MPI_Type_commit(&longs);
+    MPI_File_open(WORLD, "longs", MPI_MODE_RDWR | MPI_MODE_CREATE | MPI_MODE_DELETE_ON_CLOSE, MPI_INFO_NULL, &file);
+    CHECK(MPI_File_set_view(file, 32 * (MPI_Offset)rank, MPI_LONG, longs, "external32", MPI_INFO_NULL) == MPI_SUCCESS);
+    CHECK(MPI_File_write_at(file, 0, written, 4, MPI_LONG, MPI_STATUS_IGNORE) == MPI_SUCCESS);
+    MPI_File_set_view(file, 32 * (MPI_Offset)rank, MPI_LONG, MPI_LONG, "external32", MPI_INFO_NULL);
+    CHECK(!MPI_File_read_at(file, 0, read, 4, MPI_LONG, MPI_STATUS_IGNORE) && !memcmp(read, written, sizeof read));
+    MPI_File_close(&file);
+    MPI_Type_free(&longs);
+}

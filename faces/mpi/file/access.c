@@ -194,7 +194,7 @@ static int place(struct access *access, MPI_Offset offset, int pointer, MPI_Offs
         TRY(shared_pointer_update(file, MPI_SUM, length, &offset));
     if (offset < 0)
         return fail_negative(MPI_ERR_ARG, "offset", offset);
-    if (length && access->transfer.writes && file->view.filetype->is_nonmonotonic)
+    if (length && access->transfer.writes && file->view.tile->is_nonmonotonic)
         return fail(MPI_ERR_TYPE, "the view's filetype has parts that overlap, so it can only be read");
     access->stored_bytes = length * file->view.unit;
     TRY(view_check(&file->view, (int128)offset * file->view.unit, (size_t)access->stored_bytes));

@@ -1,6 +1,15 @@
 /* Views: which bytes of the file a rank sees. The filetype is never flattened, so its size costs no memory. */
 #include "file.h"
 
+/* Neither form can tell alone. An element may be smaller in the file than in memory, and the stored form is made of
+ * bytes, so there an overlap goes backward too. */
+static int check_forward(const struct datatype *type, const struct datatype *stored, const char *name)
+{
+    if (type->goes_backward && stored->goes_backward)
+        return fail(MPI_ERR_TYPE, "%s has a displacement that is lower than the one before it", name);
+    return MPI_SUCCESS;
+}
+
 int view_init(struct view *view, MPI_Offset disp, struct datatype *etype, struct datatype *filetype, const char *name)
 {
     struct datatype *stored_etype;
@@ -10,14 +19,14 @@ int view_init(struct view *view, MPI_Offset disp, struct datatype *etype, struct
         return fail_negative(MPI_ERR_ARG, "disp", disp);
     TRY(datatype_require_committed(etype, "etype"));
     TRY(datatype_require_committed(filetype, "filetype"));
-    if (etype->goes_backward || filetype->goes_backward)
-        return fail(MPI_ERR_TYPE, "%s has a displacement that is lower than the one before it",
-                    etype->goes_backward ? "etype" : "filetype");
     TRY(datarep_find(name, &view->datarep));
     TRY(datarep_lay_out(view->datarep, etype, &stored_etype));
     view->unit = stored_etype->size;
+    int error = check_forward(etype, stored_etype, "etype");
     object_release(stored_etype);
+    TRY(error);
     TRY(datarep_lay_out(view->datarep, filetype, &view->tile));
+    TRY(check_forward(filetype, view->tile, "filetype"));
     const struct datatype *tile = view->tile;
     if (tile->size && (!view->unit || tile->size % view->unit))
         return fail(MPI_ERR_TYPE, "filetype has %lld bytes, which are no whole number of etypes of %lld",
