@@ -517,6 +517,14 @@ def test_a_nonblocking_collective_that_a_rank_never_joins_names_it(job, program)
     assert re.search("rank 0: MPI_Wait: .*rank 1", result.stderr)
 
 
+def test_a_cancel_that_a_stopped_rank_cannot_answer_names_it(build, start, program):
+    statements = """MPI_Request r; MPI_Barrier(ALL); if (rank) raise(SIGSTOP);
+        for (;;) MPI_Isend(in, 1, MPI_INT, 1, 0, ALL, &r), MPI_Cancel(&r), MPI_Wait(&r, &status)"""
+    executable = program(statements, "#include <signal.h>")
+    process = start(build / "bin/tutti", "run", "-n", 2, executable, env={"TUTTI_STALL": 0.2})
+    wait_until(lambda: re.search("warning: MPI_(Cancel|Isend) on .* for rank 1 .* is stopped", process.output(2)))
+
+
 # Ranks 0 and 1 face ranks 2 and 3 in `inter`, and all four form `ring`.
 SPECIAL_OBJECTS = """MPI_Comm half, inter, ring; MPI_Datatype wide; MPI_Op op; static int many[200];
     int ones[] = {1, 1, 1, 1}, places[] = {0, 4, 8, 12}, root = rank == 0 ? MPI_ROOT : rank == 1 ? MPI_PROC_NULL : 0;

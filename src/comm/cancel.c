@@ -58,7 +58,7 @@ static tutti_status restore_send(struct engine *engine, tutti_receipt number, tu
         return fail(TUTTI_ERR_MEMORY, "no memory for a request");
     tutti_comm *comm = container_of(mailbox, tutti_comm, team.mailbox);
     comm->references++;
-    **request = (tutti_request){REQUEST_SEND, comm,
+    **request = (tutti_request){REQUEST_SEND, comm, .caller = tutti_current_caller,
                                 .transfer = {.bytes = receipt->bytes, .rank = receipt->rank, .tag = receipt->tag}};
     link_restore_send(mailbox, team_address(&comm->team, receipt->rank), receipt->token, &(*request)->transfer);
     return TUTTI_OK;
