@@ -107,7 +107,7 @@ def test_the_wrappers_show_what_they_would_run(build, shell):
         ("-np 2 --oversubscribe --allow-run-as-root --bind-to none", "2"),
         ("--np=3 -x A=1 -x KEPT --mca pml ob1 --map-by slot", "3 1"),
         ("-n 1 -env A 'x y' -genv B=2 -genvall -wdir /usr", "1 x y 2 /usr"),
-        ("-c 1 --mca btl_tcp_if_include lo,eth0", "1 =lo,eth0"),
+        ("-c 1 --mca btl_tcp_if_include lo,10.0.0.0/8", "1 =lo,10.0.0.0/8"),
         ("-n 1 -mca btl_tcp_if_exclude docker0", "1 ^=docker0"),
         ("-n 1 -iface lo", "1 =lo"),
         ("-host localhost:2,localhost", "3"),
@@ -141,7 +141,7 @@ def test_one_rank_a_core_by_default(build, run, shell):
         ("-hostfiel hosts true", "unknown option '-hostfiel'; did you mean '-hostfile'?"),
         ("-hostfile missing true", "cannot read the hostfile 'missing'"),
         ("-wdir missing true", "-wdir missing: No such file"),
-        ("--mca btl_tcp_if_include 10.0.0.0/8 true", "btl_tcp_if_include takes the names of interfaces"),
+        ("--tune /no/such/file true", "cannot read the file of flags"),
         ("-env A", "-env needs NAME VALUE"),
     ],
 )

@@ -237,6 +237,16 @@ def test_each_program_may_export_its_own_value(mpirun):
     assert lines(output) == ["0 first b c", "1 second b c", "2 first b c"]
 
 
+def test_files_of_flags(mpirun, tmp_path):
+    (tmp_path / "a").write_text("# for our cluster\r\n-x A=1 --mca pml ob1\r\n\r\n  btl_tcp_if_include = lo\r\n")
+    (tmp_path / "b").write_text("-x B=2\n")
+    show = sh("echo $A $B $TUTTI_SOCKET_IFNAME")
+    assert mpirun(f"-n 1 --tune {tmp_path}/a,{tmp_path}/b", *show).stdout == "1 2 =lo\n"
+    for text, words in (("\nstray", "b:2: 'stray' is neither"), (f"--tune {tmp_path}/b", "cannot name another")):
+        (tmp_path / "b").write_text(text)
+        assert words in mpirun(f"--tune {tmp_path}/b true", check=False).stderr
+
+
 def test_the_universe_may_be_the_slots(mpirun):
     show = sh("echo ${MPIEXEC_UNIVERSE_SIZE-none}")
     assert mpirun("-n 1 -H localhost:6", *show, env={"MPIEXEC_UNIVERSE_SIZE": "SYSTEM"}).stdout == "6\n"

@@ -256,6 +256,8 @@ def many_interfaces():
         ("^=eth1,eth0", "10.2.0.1 10.10.0.1 172.17.0.1"),
         ("lo", "127.0.0.1 ::1"),
         ("bmc", "169.254.3.1"),
+        ("=10.1.0.2/31,fd77::/16,10.2.0.0/33,10.10.0.0/", "10.1.0.2 fd77::1 10.1.0.3"),
+        ("^10.0.0.0/9,docker", "fd77::1"),
     ],
 )
 def test_advertised_addresses(many_interfaces, run, build, setting, advertised):

@@ -73,7 +73,7 @@ static const struct flag flags[] = {
     {"-wdir -wd", "FOLDER", FOLDER, "where this program starts"},
     {"-path", "FOLDER:...", SEARCH_PATH, "where to look for this program, before PATH"},
     {"-usize", "N|system|infinite", UNIVERSE, "MPI_UNIVERSE_SIZE (default: $MPIEXEC_UNIVERSE_SIZE)"},
-    {"-iface --mca=btl_tcp_if_include", "NAME,...", INTERFACES, "the network interfaces to use"},
+    {"-iface --mca=btl_tcp_if_include", "NAME,...", INTERFACES, "the network interfaces, or subnets, to use"},
     {"--mca=btl_tcp_if_exclude", "NAME,...", NOT_INTERFACES, "those not to use"},
     {"--as", "LIBRARY", AS, "swap Tutti in for nccl, mccl or gloo too, as `tutti run --as` does"},
     {"--keep-mpi", "", KEEP_MPI, "leave a prebuilt program the MPI that it was built with"},
@@ -111,6 +111,7 @@ static const struct flag flags[] = {
     {"--noprefix", "", FOR_OPEN_MPI, "likewise"},
     {"--mca --gmca --omca --gomca --prtemca --pmixmca --gpmixmca", "NAME VALUE", MCA,
      "a parameter that is not in this list has no effect"},
+    {"--tune", "FILE,...", FLAG_FILES, "read flags, and parameters as NAME = VALUE, from these files"},
     {"--mca=rmaps", "MAPPER", MAPPER, "seq is `--map-by seq`; the flags above choose the others"},
     {"--output", "WORD,...", SUBFLAGS, "takes the words in this list"},
     {"--display", "WORD,...", SUBFLAGS, "likewise"},
@@ -135,7 +136,7 @@ static const struct flag flags[] = {
     {"-demux -topolib --personality --max-vm-size --app-pmix-prefix --spawn-timeout --forward-signals "
      "--runtime-options=spawn-timeout",
      "VALUE", IGNORE, "likewise"},
-    {"-am --tune --gpu-support -memory-alloc-kinds --cartofile -cf", "VALUE", IGNORE, "settings of another MPI"},
+    {"-am --gpu-support -memory-alloc-kinds --cartofile -cf", "VALUE", IGNORE, "settings of another MPI"},
 
     {"", "", HEADING, "Refused"},
     {"--continuous --max-restarts --runtime-options=continuous --runtime-options=autorestart "

@@ -25,6 +25,7 @@ enum action {
     RANK_MAP,
     RANKFILE,
     PROGRAM_FILE,
+    FLAG_FILES,
     FOLDER,
     SEARCH_PATH,
     PROGRAM_NAME,

@@ -73,6 +73,31 @@ static void pass_to_launcher(enum dialect dialect, const struct use *use)
         cli_words_add(words, use->value);
 }
 
+/* A line has flags, or else a parameter as NAME = VALUE. */
+static void apply_flag_file(const char *path)
+{
+    static bool is_reading;
+    struct text_file file = {"file of flags", path, .has_c_comments = false};
+    if (is_reading)
+        cli_usage_error("a file of flags cannot name another, such as %s", path);
+    is_reading = true;
+    for (char *line; (line = text_file_next(&file));) {
+        struct cli_words words = {0};
+        for (char *word; (word = text_file_word(&line, "="));)
+            cli_words_add(&words, keep(cli_format("%s", word)));
+        for (char **next = words.items; next && *next;) {
+            char *value = *next, *name = **next == '-' ? NULL : strsep(&value, "=");
+            if (name && !value)
+                cli_usage_error("%s: '%s' is neither a flag nor NAME = VALUE", file.where, name);
+            if (name)
+                parse_flag((char *[]){"--mca", name, value, NULL});
+            next = name ? next + 1 : parse_flag(next);
+        }
+        free(words.items);
+    }
+    is_reading = false;
+}
+
 static void report_pid(const char *path)
 {
     FILE *file = strcmp(path, "-") == 0 ? stdout : strcmp(path, "+") == 0 ? stderr : fopen(path, "we");
@@ -131,6 +156,10 @@ static void apply_to_job(const struct use *use, struct program *program, struct 
         options.policy.file = value;
         break;
     case PROGRAM_FILE: program_file = value; break;
+    case FLAG_FILES:
+        while (value)
+            apply_flag_file(strsep(&value, ","));
+        break;
     case FOLDER: context->folder = value; break;
     case SEARCH_PATH: context->search_path = value; break;
     case PROGRAM_NAME: program->name = value; break;

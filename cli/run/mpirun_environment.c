@@ -90,8 +90,6 @@ static void pass_named(struct passing *chosen, char *list)
 
 static void choose_interfaces(struct options *options, const struct use *use)
 {
-    if (strchr(use->value, '/'))
-        cli_usage_error("%s takes the names of interfaces, not a subnet such as '%s'", use->name, use->value);
     char *list = cli_format("%s=%s", use->flag->action == NOT_INTERFACES ? "^" : "", use->value);
     export_pair(options, "TUTTI_SOCKET_IFNAME", list);
     free(list);

@@ -209,7 +209,8 @@ static const struct setting table[] = {
     {"TUTTI_DEVICE_BLOCKS", FIELD(device_blocks), BLOCK_COUNT, NULL, "32",
      "The most thread blocks, and so multiprocessors, that a rank's kernel uses. It leaves half of a GPU's free."},
     {"TUTTI_SOCKET_IFNAME", FIELD(socket_ifname), TEXT, NULL, "",
-     "Prefixes of the network interfaces to use, like eth,ib. A leading ^ excludes them; = asks for exact names."},
+     "Prefixes of the network interfaces to use, like eth,ib, or subnets, like 10.1.0.0/16. A leading ^ excludes them; "
+     "= asks for exact names."},
     {"TUTTI_FLOWS", FIELD(flows), FLOWS, NULL, "auto",
      "TCP connections on each rail that carries bulk data. By default 8 on a bond or through routers, and else 1."},
     {"TUTTI_IB_HCA", FIELD(ib_hca), ADAPTERS, NULL, "",

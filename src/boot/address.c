@@ -93,10 +93,37 @@ int name_list_find(const char *list, const char *name, long port)
     return -1;
 }
 
+/* Whether `item` is a subnet like 10.1.0.0/16 that has `ip`. It is changed. */
+static bool is_in_subnet(char *item, const struct in6_addr *ip)
+{
+    struct in6_addr base = *ip;
+    const char *address = strsep(&item, "/");
+    char *end;
+    long bits = item ? strtol(item, &end, 10) : -1;
+    if (bits < 0 || end == item || *end || bits > (is_v4(ip) ? 32 : 128) ||
+        inet_pton(is_v4(ip) ? AF_INET : AF_INET6, address, is_v4(ip) ? (void *)&base.s6_addr32[3] : &base) != 1)
+        return false;
+    bits += is_v4(ip) ? 96 : 0;
+    return memcmp(&base, ip, (size_t)bits / 8) == 0 &&
+           (bits % 8 == 0 || (base.s6_addr[bits / 8] ^ ip->s6_addr[bits / 8]) >> (8 - bits % 8) == 0);
+}
+
+/* The index of the first item that names the interface, or else of the first subnet that has its address; or -1. */
+static int find_in_list(const char *list, const struct interface_address *entry)
+{
+    char items[SETTING_TEXT_BYTES], *rest;
+    int found = name_list_find(list, entry->interface, 0), index = 0;
+    snprintf(items, sizeof items, "%s", list);
+    for (char *item = strtok_r(items, "^=, \t", &rest); item && found < 0;
+         item = strtok_r(NULL, "^=, \t", &rest), index++)
+        found = is_in_subnet(item, &entry->ip) ? index : -1;
+    return found;
+}
+
 static void classify(struct interface_address *entry, unsigned flags, const char *list, const struct gpus *gpus)
 {
     const struct in6_addr *ip = &entry->ip;
-    int index = name_list_find(list, entry->interface, 0);
+    int index = find_in_list(list, entry);
     bool includes = *list && *list != '^', is_requested = includes && index >= 0;
 
     if (includes != (index >= 0))
@@ -206,7 +233,7 @@ tutti_status addresses_of_host(struct engine *engine, struct addresses *addresse
     bool unmatched = *list && *list != '^' && !addresses->count;
     char present[ERROR_BYTES / 2] = "", text[INET6_ADDRSTRLEN];
     for (const struct interface_address *entry = interfaces.entries; unmatched && entry < interfaces.end; entry++) {
-        bool named = name_list_find(list, entry->interface, 0) >= 0;
+        bool named = find_in_list(list, entry) >= 0;
         if (named || !IN6_IS_ADDR_LINKLOCAL(&entry->ip))
             text_append(present, sizeof present, "%s %s (%s)", *present ? "," : "", entry->interface,
                         named ? entry->skip_reason : address_ip_text(&entry->ip, text));
