@@ -140,16 +140,22 @@ def test_a_job_that_a_child_starts_has_no_parent(build, dynamic, child, job):
 @pytest.mark.parametrize("parents", ["disconnect", "finalize"])
 def test_the_job_waits_for_children_that_outlive_their_parents(dynamic, child, job, parents):
     program = child('MPI_Comm_disconnect(&parent); usleep(1500000); puts("late")')
-    assert job(2, dynamic, "spawn", parents, program).stdout.count("late") == 2
+    result = job(2, dynamic, "spawn", parents, program)
+    assert result.stdout.count("late") == 2
+    assert parents == "finalize" or not result.stderr
+
+
+AWAIT_PARENTS = "for (int i = 0; rank && i < 2; i++) MPI_Recv(in, 0, MPI_INT, i, 0, parent, &status); "
 
 
 @pytest.mark.parametrize(
     ("parents", "statements", "status"),
     [
-        ("sleep", "if (rank) MPI_Abort(ALL, 7); sleep(600)", 7),
-        ("sleep", "if (rank) MPI_Abort(parent, 0); sleep(600)", 1),
+        ("sleep", AWAIT_PARENTS + "if (rank) MPI_Abort(ALL, 7); sleep(600)", 7),
+        ("sleep", AWAIT_PARENTS + "if (rank) MPI_Abort(ALL, 0); sleep(600)", 1),
         ("disconnect", "MPI_Comm_disconnect(&parent); MPI_Finalize(); return 3", 3),
     ],
+    ids=["abort", "abort with 0", "exit"],
 )
 def test_a_childs_failure_is_the_jobs(dynamic, child, job, parents, statements, status):
     result = job(2, dynamic, "spawn", parents, program := child(statements), check=False)

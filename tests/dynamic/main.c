@@ -8,11 +8,10 @@
 #include <unistd.h>
 
 #define WORLD MPI_COMM_WORLD
-#define ROLES(X)                                                                                         \
-    X(parent)                                                                                            \
-    X(child)                                                                                             \
-    X(grandparent) X(cousin) X(refusals) X(server) X(client) X(impatient) X(joiner) X(spawn) X(survivor) \
-        X(replacement)
+#define ROLES(X) \
+    X(parent)    \
+    X(child)     \
+    X(grandparent) X(cousin) X(refusals) X(server) X(client) X(impatient) X(joiner) X(spawn) X(survivor) X(replacement)
 
 static char *self, **arguments;
 static int rank, size;
@@ -255,8 +254,10 @@ static void play_spawn(void)
     MPI_Comm_spawn(arguments[1], arguments + 2, 2, MPI_INFO_NULL, 0, WORLD, &children, MPI_ERRCODES_IGNORE);
     printf("spawned by %d\n", getpid());
     fflush(stdout);
-    if (strcmp(*arguments, "sleep") == 0)
+    if (strcmp(*arguments, "sleep") == 0) {
+        MPI_Send(NULL, 0, MPI_INT, 1, 0, children); /* by which a child can know that this rank is out of the spawn */
         sleep(600);
+    }
     if (strcmp(*arguments, "disconnect") == 0)
         MPI_Comm_disconnect(&children);
 }
