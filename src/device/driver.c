@@ -11,8 +11,9 @@
 #include <unistd.h>
 
 static THREAD_LOCAL struct {
-    unsigned vendors; /* a bit for each that is in `saved` */
-    tutti_device device;
+    uint8_t vendors; /* a bit for each that is in `saved` */
+    uint8_t vendor;  /* with `index`, the selected device */
+    int index;
     void *saved[TUTTI_VENDOR_COUNT - TUTTI_CUDA]; /* static TLS is scarce, so the host has no place here */
 } selection;
 
@@ -122,13 +123,14 @@ bool device_has_one_queue(tutti_device device)
 
 void device_select(tutti_device device)
 {
-    if (selection.device.vendor == device.vendor && selection.device.index == device.index)
+    if (selection.vendor == device.vendor && selection.index == device.index)
         return;
     use_vendor(device.vendor);
     if (!(selection.vendors >> device.vendor & 1))
         selection.saved[device.vendor - TUTTI_CUDA] = vendor->save();
     selection.vendors |= 1U << device.vendor;
-    selection.device = device;
+    selection.vendor = device.vendor;
+    selection.index = device.index;
     vendor->select(device.index);
 }
 
@@ -140,7 +142,7 @@ tutti_status device_leave(void)
         vendor->restore(selection.saved[id - TUTTI_CUDA]);
     }
     tutti_status status = vendor_status;
-    selection.device.vendor = TUTTI_HOST;
+    selection.vendor = TUTTI_HOST;
     vendor_status = TUTTI_OK;
     return status;
 }

@@ -5,7 +5,7 @@
 
 #include <math.h>
 
-static THREAD_LOCAL struct work *group_works, *last_in_group;
+static THREAD_LOCAL struct work *group_works; /* the newest first */
 
 static struct proxy *proxy_of(const struct work *work)
 {
@@ -179,8 +179,11 @@ static tutti_status enqueue(struct work *works)
 
 static tutti_status devices_end_group(tutti_status status)
 {
-    struct work *works = group_works;
-    group_works = NULL;
+    struct work *works = NULL;
+    for (struct work *work; (work = group_works); works = work) {
+        group_works = work->next;
+        work->next = works;
+    }
     if (status == TUTTI_OK)
         return enqueue(works);
     release_all(works);
@@ -309,8 +312,8 @@ static tutti_status submit_to_device(struct work *work)
     work->references = 1;
     if (!group_depth)
         return enqueue(work);
-    *(group_works ? &last_in_group->next : &group_works) = work;
-    last_in_group = work;
+    work->next = group_works;
+    group_works = work;
     return TUTTI_OK;
 }
 
