@@ -103,7 +103,7 @@ static void read_objects(struct reader *reader, hwloc_obj_type_t type, hwloc_con
                             : type == HWLOC_OBJ_CORE  ? "core"
                                                       : "hardware thread",
                             last, cli_host_name(), objects.count - 1);
-        for (int i = first; i <= last; i++)
+        for (int i = first; objects.items && i <= last; i++)
             hwloc_bitmap_copy(sets_add(chosen), objects.items[i]);
     } while (skip(reader, ','));
     sets_free(&objects);

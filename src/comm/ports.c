@@ -66,7 +66,8 @@ static bool await_and_lock(struct port_wait *wait, double seconds)
 {
     const struct settings *settings = &engine->settings;
     double limit = fmin(seconds > 0 ? seconds : INFINITY, settings->timeout ? settings->timeout : INFINITY);
-    for (double waited = 0, until = settings->stall ? fmin(settings->stall, limit) : limit;; until = limit) {
+    double waited = 0, until = settings->stall ? fmin(settings->stall, limit) : limit;
+    for (;;) {
         char awaited[ERROR_BYTES] = "";
         engine_wait(engine, POLL_ALL, wait->is_done, wait, until - waited);
         engine_lock(engine);
@@ -78,8 +79,10 @@ static bool await_and_lock(struct port_wait *wait, double seconds)
             return false;
         }
         engine_unlock(engine);
-        log_line(LOG_WARN, "%s: after %g s, %s", tutti_current_caller ? tutti_current_caller->name : wait->call,
-                 waited = until, awaited);
+        log_line(LOG_WARN, "%s: after %g s, %s", tutti_current_caller ? tutti_current_caller->name : wait->call, until,
+                 awaited);
+        waited = until;
+        until = limit;
     }
 }
 

@@ -8,10 +8,12 @@
 #include <unistd.h>
 
 #define WORLD MPI_COMM_WORLD
+
+/* clang-format off */
 #define ROLES(X) \
-    X(parent)    \
-    X(child)     \
-    X(grandparent) X(cousin) X(refusals) X(server) X(client) X(impatient) X(joiner) X(spawn) X(survivor) X(replacement)
+    X(parent) X(child) X(grandparent) X(cousin) X(refusals) X(server) X(client) X(impatient) X(joiner) X(spawn) \
+    X(survivor) X(replacement)
+/* clang-format on */
 
 static char *self, **arguments;
 static int rank, size;

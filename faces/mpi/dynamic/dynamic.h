@@ -36,7 +36,7 @@ void command_free(tutti_program *program);
 struct spawned_job;
 
 /* If the job ends before spawned_job_settle(), `port` is closed. `name` is for messages. */
-int spawned_job_start(struct spawned_job **job, const tutti_program *programs, int count, const char *name,
+int spawned_job_start(struct spawned_job **started, const tutti_program *programs, int count, const char *name,
                       const char *port);
 
 /* Follows each start that has succeeded. If `error` says that the job has not connected, it is killed, and the error is

@@ -36,6 +36,7 @@ static void name_link(struct entry *entry, const char *service, bool is_shared)
 static int entry_open(struct entry *entry, const char *service)
 {
     char setting[TUTTI_SETTING_BYTES], path[PATH_MAX];
+    *entry = (struct entry){.folder = -1};
     if (!process.world)
         return require_phase(RUNNING);
     TRY(engine_result(tutti_setting("TUTTI_NAME_FOLDER", setting)));
