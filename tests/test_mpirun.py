@@ -239,7 +239,7 @@ def test_each_program_may_export_its_own_value(mpirun):
 
 def test_files_of_flags(mpirun, tmp_path):
     (tmp_path / "a").write_text("# for our cluster\r\n-x A=1 --mca pml ob1\r\n\r\n  btl_tcp_if_include = lo\r\n")
-    (tmp_path / "b").write_text("-x B=2\n")
+    (tmp_path / "b").write_text('-x B="2"\n')
     show = sh("echo $A $B $TUTTI_SOCKET_IFNAME")
     assert mpirun(f"-n 1 --tune {tmp_path}/a,{tmp_path}/b", *show).stdout == "1 2 =lo\n"
     for text, words in (("\nstray", "b:2: 'stray' is neither"), (f"--tune {tmp_path}/b", "cannot name another")):

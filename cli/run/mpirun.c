@@ -73,6 +73,15 @@ static void pass_to_launcher(enum dialect dialect, const struct use *use)
         cli_words_add(words, use->value);
 }
 
+/* A copy of the word, less a pair of quotes that ends it, as in NAME="VALUE". */
+static char *without_quotes(const char *word)
+{
+    const char *first = strchr(word, '"'), *last = word + strlen(word) - 1;
+    if (!first || first == last || *last != '"')
+        return cli_format("%s", word);
+    return cli_format("%.*s%.*s", (int)(first - word), word, (int)(last - first - 1), first + 1);
+}
+
 /* A line has flags, or else a parameter as NAME = VALUE. */
 static void apply_flag_file(const char *path)
 {
@@ -84,7 +93,7 @@ static void apply_flag_file(const char *path)
     for (char *line; (line = text_file_next(&file));) {
         struct cli_words words = {0};
         for (char *word; (word = text_file_word(&line, "="));)
-            cli_words_add(&words, keep(cli_format("%s", word)));
+            cli_words_add(&words, keep(without_quotes(word)));
         for (char **next = words.items; next && *next;) {
             char *value = *next, *name = **next == '-' ? NULL : strsep(&value, "=");
             if (name && !value)
