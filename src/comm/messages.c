@@ -285,9 +285,11 @@ static __attribute__((noinline)) tutti_status send_any_with_receipt(tutti_comm *
 tutti_status tutti_send_with_receipt(tutti_comm *comm, const void *send, size_t count, tutti_type type, int destination,
                                      int tag, tutti_request **request, tutti_receipt *receipt)
 {
-    if (!request || !receipt || type != TUTTI_UINT8 || !send || count > PTRDIFF_MAX || !comm ||
-        !load_acquire(&comm->is_open) || (unsigned)destination >= (unsigned)comm->team.size ||
-        (unsigned)tag >= TUTTI_TICKETS || group_depth || comm->proxy)
+    /* Without the hint, GCC takes what follows so many tests for cold, and copies the frame with a string instruction.
+     */
+    if (unlikely(!request || !receipt || type != TUTTI_UINT8 || !send || count > PTRDIFF_MAX || !comm ||
+                 !load_acquire(&comm->is_open) || (unsigned)destination >= (unsigned)comm->team.size ||
+                 (unsigned)tag >= TUTTI_TICKETS || group_depth || comm->proxy))
         return send_any_with_receipt(comm, send, count, type, destination, tag, request, receipt);
     *request = NULL;
     enum fast_send sent = send_fast(comm, send, count, destination, tag, true, receipt);
