@@ -185,7 +185,8 @@ def test_a_child_that_never_calls_init_is_named(dynamic, start):
 
 @pytest.fixture
 def ssh(bed):
-    return {"PATH": f"{Path(bed.remote_shell()).parent}:{os.environ['PATH']}", "TUTTI_TIMEOUT": 30}
+    path = f"{Path(bed.remote_shell()).parent}:{os.environ['PATH']}"
+    return {"PATH": path, "TUTTI_TIMEOUT": 30, "EVENT_NOEPOLL": 1}  # docs/mpi-spawn.md says why
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
