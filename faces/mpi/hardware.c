@@ -3,7 +3,7 @@
 #include "comm.h"
 
 /* After the engine's levels, those that do not depend on the binding. */
-enum { HOST = TUTTI_LEVEL_COUNT, JOB, PROCESS, LEVELS, NO_LEVEL = LEVELS };
+enum { HOST = TUTTI_LEVEL_COUNT, JOB, CLUSTER, PROCESS, LEVELS, NO_LEVEL = LEVELS };
 
 #define LEVEL_URI(level, name) "hwloc://" name,
 static const char *const uris[] = {TUTTI_LEVELS(LEVEL_URI) "hwloc://Machine"};
@@ -18,7 +18,7 @@ static const struct {
     {"host", HOST},
     {"board", HOST},
     {"cu", HOST},
-    {"cluster", JOB},
+    {"cluster", CLUSTER},
     {"socket", TUTTI_PACKAGE},
     {"numa", TUTTI_NUMA_NODE},
     {"ddr", TUTTI_NUMA_NODE},
@@ -79,16 +79,26 @@ static int level_of_open_mpi(int split_type)
     case OMPI_COMM_TYPE_BOARD:
     case OMPI_COMM_TYPE_HOST:
     case OMPI_COMM_TYPE_CU: return HOST;
-    case OMPI_COMM_TYPE_CLUSTER: return JOB;
+    case OMPI_COMM_TYPE_CLUSTER: return CLUSTER;
 #endif
     default: return NO_LEVEL;
     }
 }
 
-/* Where hwloc fails, the rank is in no instance: an error would leave the others waiting. */
-static struct place find_place(int wanted, bool wants_all, int engine_rank)
+/* A communicator may span jobs. Each is numbered by its lowest rank in comm->tutti. */
+static int find_job(const struct comm *comm)
 {
-    struct place place = {{[HOST] = 0, [JOB] = 0, [PROCESS] = engine_rank}};
+    int rank = 0;
+    while (!is_of_own_job(comm_member(comm, rank)))
+        rank++;
+    return rank;
+}
+
+/* Where hwloc fails, the rank is in no instance: an error would leave the others waiting. */
+static struct place find_place(const struct comm *comm, int wanted, bool wants_all)
+{
+    struct place place = {
+        {[HOST] = 0, [JOB] = find_job(comm), [CLUSTER] = 0, [PROCESS] = tutti_comm_rank(comm->tutti)}};
     bool is_known = (wants_all || wanted < HOST) && tutti_binding(place.instances) == TUTTI_OK;
     for (int level = 0; level < LEVELS; level++)
         if ((!wants_all && level != wanted) || (level < HOST && !is_known))
@@ -105,7 +115,7 @@ static int color_of(const tutti_comm *tutti, const struct place *places, int lev
         return MPI_UNDEFINED;
     int first = 0;
     while (places[first].instances[level] != places[rank].instances[level] ||
-           (level != JOB && tutti_comm_host(tutti, first) != tutti_comm_host(tutti, rank)))
+           (level <= HOST && tutti_comm_host(tutti, first) != tutti_comm_host(tutti, rank)))
         first++;
     return first;
 }
@@ -144,7 +154,7 @@ int mpi_comm_split_type(struct comm *comm, int split_type, int key, struct info 
         return fail(MPI_ERR_ARG, "split_type is %d, which is no way to split", split_type);
 
     int rank = tutti_comm_rank(comm->tutti), color = MPI_UNDEFINED;
-    struct place own = find_place(level, is_unguided, rank);
+    struct place own = find_place(comm, level, is_unguided);
     struct place *places = allocate((size_t)tutti_comm_size(comm->tutti), sizeof *places);
     int error = engine_result(tutti_allgather(comm->tutti, &own, places, sizeof own, TUTTI_UINT8, NULL));
     if (!error) {

@@ -93,6 +93,25 @@ static void check_groups(MPI_Comm merged, MPI_Comm inter, bool is_high)
         MPI_Group_free(group);
 }
 
+static void check_split_by_job(MPI_Comm merged)
+{
+    MPI_Comm own_job;
+    MPI_Group all, world, both;
+    MPI_Info info = info_of("mpi_pset_name", "mpi://WORLD");
+    int expected;
+    MPI_Comm_split_type(merged, MPI_COMM_TYPE_RESOURCE_GUIDED, 0, info, &own_job);
+    MPI_Comm_group(merged, &all);
+    MPI_Comm_group(WORLD, &world);
+    MPI_Group_intersection(all, world, &both);
+    MPI_Group_size(both, &expected);
+    CHECK(size_of(own_job) == expected);
+    MPI_Group_free(&all);
+    MPI_Group_free(&world);
+    MPI_Group_free(&both);
+    MPI_Comm_free(&own_job);
+    MPI_Info_free(&info);
+}
+
 static void check_window(MPI_Comm merged)
 {
     MPI_Win window;
@@ -122,6 +141,7 @@ static void use_and_disconnect(MPI_Comm *inter, bool is_high)
     MPI_Intercomm_merge(*inter, is_high, &merged);
     CHECK(rank_in(merged) == rank_in(*inter) + (is_high ? remote_size : 0));
     check_groups(merged, *inter, is_high);
+    check_split_by_job(merged);
     check_window(merged);
     MPI_Comm_free(&merged);
     MPI_Comm_disconnect(inter);
