@@ -42,6 +42,7 @@ struct diag_comm {
     uint64_t id;           /* the communicator's, the same on all ranks; 0 until the members are known */
     uint64_t bootstrap_id; /* stands for `id` until then; the same on ranks that share a tutti_id */
     bool is_created, is_revoked, is_shrunk, has_devices;
+    _Atomic int thread; /* the one whose stack is the rank's, from gettid(); at first, the one that has opened it */
     struct diag_member {
         enum fate fate; /* set by diag_note_fate() */
         int witness;

@@ -11,6 +11,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 static const double deadlock_seconds = 1.5; /* a wait this long is checked for a deadlock */
@@ -458,6 +459,7 @@ void diag_comm_open(struct diag_comm *comm)
     list_append(&diag->comms, &comm->in_all);
     comm->serial = diag->last_serial = diag->last_serial % UINT32_MAX + 1;
     comm->recovery.faults_at_open = diag->faults;
+    comm->thread = (int)syscall(SYS_gettid);
     diag->comm_count++;
 }
 
