@@ -22,7 +22,8 @@ enum query_purpose { QUERY_DEADLOCK, QUERY_STALL, QUERY_FAILURE, QUERY_USER };
 /* What has become of a rank. From FATE_EXITED on, it is lost. */
 enum fate {
     FATE_PRESENT,
-    FATE_LEFT, /* it has destroyed the communicator */
+    FATE_UNSEEN, /* in an observed communicator, its process is not known, so no report speaks of it */
+    FATE_LEFT,   /* it has destroyed the communicator */
     FATE_EXITED,
     FATE_DESERTED,  /* it had left when an agreement needed it */
     FATE_EVICTED,   /* by a quorum; its witness could not reach it */
@@ -43,6 +44,8 @@ struct diag_comm {
     uint64_t bootstrap_id; /* stands for `id` until then; the same on ranks that share a tutti_id */
     bool is_created, is_revoked, is_shrunk, has_devices;
     _Atomic int thread; /* the one whose stack is the rank's, from gettid(); at first, the one that has opened it */
+    bool is_observed;   /* its calls are another library's, which its failure does not end */
+    bool is_queued;     /* it is observed, and has a call that its stream has yet to reach */
     struct diag_member {
         enum fate fate; /* set by diag_note_fate() */
         int witness;
@@ -89,6 +92,9 @@ void diag_close(struct engine *engine);
 
 /* Completes queries, on each turn of the service thread. Releases the lock while it writes a trace. */
 void diag_progress(struct engine *engine);
+
+/* While this holds, no team may change its size. */
+bool diag_is_querying(const struct engine *engine);
 
 /* ---- Events ---- */
 

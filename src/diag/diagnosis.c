@@ -365,7 +365,7 @@ void diag_note_wait(struct diag_comm *comm, enum wait_kind kind, const void *wai
     enum severity reported = has_one && wait->seconds >= current->wait.seconds ? current->wait.reported : SEVERITY_NONE;
     *current = (struct current_wait){*wait, wait->seconds > 0 ? waiter : NULL, comm->recorder.collectives.started, now};
     current->wait.reported = reported;
-    if (comm->is_created && comm->id)
+    if (comm->is_created && comm->id && !(comm->is_observed && comm->failure)) /* that failure explains the wait */
         consider_query(comm, wait, now);
 }
 

@@ -154,6 +154,7 @@ static void append_mismatch(char *text, struct rank_table *table, const struct r
 
     for (int rank = 0; rank < table->size; rank++)
         mismatch->has_missing_rank |= table->chosen[rank] =
+            (table->ranks[rank] || !status->is_observed) &&
             hash_at(table->ranks[rank], mismatch->number) == HASH_NOT_CALLED;
     if (mismatch->has_missing_rank) {
         append(text, "; no call yet from ");
@@ -255,7 +256,8 @@ static void append_lateness(char *text, const struct rank_status *status, const 
     } else if (is_collective && status->started >= waiter->started) {
         append(text, ", which has made the call, and %s",
                status->finished < status->started ? "is busy in it" : "gone on");
-    } else if (status_wait(waiter) == &waiter->waits[WAIT_MESSAGE] && status_wait(waiter)->record.kind < CALL_SEND) {
+    } else if (status->is_queued ||
+               (status_wait(waiter) == &waiter->waits[WAIT_MESSAGE] && status_wait(waiter)->record.kind < CALL_SEND)) {
         append(text, ", whose stream has not reached it");
     } else {
         append(text, ", which has not made the call");
@@ -387,6 +389,21 @@ static void append_no_cycle(char *text, const struct snapshot *snapshot, const s
     append(text, is_whole ? ": messages are held up on the way" : ": a rank there that has not reported may be late");
 }
 
+/* An observed call does not tell whom it waits for, and none of the ranks that have reported is late. */
+static void append_unseen(char *text, const struct snapshot *snapshot, const struct rank_status *waiter)
+{
+    struct rank_table *table = snapshot_ranks(snapshot, waiter);
+    bool has_any = false;
+    for (int rank = 0; table && rank < table->size; rank++)
+        has_any |= table->chosen[rank] = !table->ranks[rank];
+    append(text, "the network or a rank that is not in view");
+    if (has_any) {
+        append(text, "; not in view: ");
+        append_chosen(text, table);
+    }
+    free(table);
+}
+
 /* Appends who waits for whom, starting at `status`, and fills in `stall`. Returns the first awaited rank. */
 static const struct rank_status *append_chain(char *text, const struct snapshot *snapshot,
                                               const struct rank_status *status, struct stall *stall)
@@ -398,7 +415,9 @@ static const struct rank_status *append_chain(char *text, const struct snapshot 
         const struct wait *wait = status_wait(chain[length++] = status);
         const struct rank_status *awaited = stall->culprit = find_awaited(snapshot, status);
         first = first ? first : awaited;
-        if (!awaited && wait->awaited == NOBODY)
+        if (!awaited && wait->awaited == NOBODY && status->is_observed)
+            append_unseen(text, snapshot, status);
+        else if (!awaited && wait->awaited == NOBODY)
             append(text, status->comm_id ? "any rank" : "others: %s", status->note);
         else
             append(text, "%s",

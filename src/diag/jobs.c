@@ -279,11 +279,15 @@ static void diagnose_job(struct job *job)
     if (finds_stall(job) || finds_failure(job) || finds_absence(job))
         return;
     job->public_part.health = "healthy";
-    bool has_absence = false;
-    snapshot_for_each(status, &job->snapshot)
+    bool has_absence = false, is_observed = false;
+    snapshot_for_each(status, &job->snapshot) {
         has_absence |= status->presence != PRESENT;
+        is_observed |= status->is_observed;
+    }
     text_append(job->verdict, sizeof job->verdict, "all ranks %sanswer, and none has waited for a second",
-                has_absence ? "that still take part " : "");
+                is_observed   ? "in view "
+                : has_absence ? "that still take part "
+                              : "");
 }
 
 /* ---- The ranks ---- */

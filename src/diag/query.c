@@ -563,6 +563,7 @@ static bool is_complete(struct query *query)
     for (struct target *target = query->targets; comm && target < query->targets + query->count; target++) {
         if (target->is_duplicate && target[-1].has_answered)
             target->has_answered = true;
+        target->is_done |= !target->waiter && comm->members[target->rank].fate == FATE_UNSEEN;
         if (!target->is_done && !target->waiter && member_is_gone(comm, target->rank))
             note_gone(query, comm, target);
         lacks_any |= !target->is_done && !target->is_duplicate;
@@ -600,6 +601,11 @@ static struct query *find_complete(struct engine *engine)
         if (is_complete(query))
             return query;
     return NULL;
+}
+
+bool diag_is_querying(const struct engine *engine)
+{
+    return !list_is_empty(&engine->diag->queries);
 }
 
 void diag_progress(struct engine *engine)

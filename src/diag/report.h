@@ -50,6 +50,7 @@ struct rank_status {
     uint16_t is_ended_on_purpose; /* the rank has revoked the communicator or, if it is GONE, is not known to be lost */
     uint16_t is_superseded;       /* see recovery_has_superseded() */
     int32_t global_rank;          /* from rank_map_get() */
+    uint32_t is_observed, is_queued; /* as in diag_comm */
     uint64_t started, finished;
     struct wait waits[WAIT_KINDS];
     uint64_t last_collective; /* the number of the last record in `collectives` */

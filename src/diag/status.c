@@ -119,6 +119,8 @@ static void write_status(struct rank_status *status, struct diag_comm *comm, con
                                    comm->team->size, comm->failure || comm->is_created ? comm->failure : TUTTI_PENDING};
     status->global_rank = team_global_rank(comm->team, comm->team->rank);
     status->is_ended_on_purpose = comm->is_revoked;
+    status->is_observed = comm->is_observed;
+    status->is_queued = comm->is_queued;
     status->is_superseded = recovery_has_superseded(comm);
     status->finished = load_acquire(&recorder->finished);
     status->started = load_acquire(&recorder->collectives.started);
