@@ -656,15 +656,24 @@ void tutti_warn(const char *text);
 void tutti_inform(const char *text);
 
 /* A function of a library that is built on Tutti, such as MPI_File_close. */
-typedef struct tutti_caller {
+typedef struct tutti_function {
     char name[39];
     char is_composite; /* its operations do not have the program's arguments, so reports leave those out */
-} tutti_caller;
+} tutti_function;
 
-/* Such a function sets this as it starts, and restores it as it returns. On all ranks, errors, `tutti status` and
- * traces then give its name in place of those of the operations that this thread starts or waits for, and of those that
- * its tasks do. The caller must outlast their communicators. It is a variable, since a call would slow the quickest. */
-extern __thread const tutti_caller *tutti_current_caller __attribute__((tls_model("initial-exec")));
+/* A call by the program, in one word. Its low 48 bits are its site, which is the call's return address, or 0. The
+ * others name the function that was called, and make the word negative. So a positive caller is a site alone. */
+typedef long long tutti_caller;
+
+/* Returns the caller that has this function and no site, to be ORed with one; or 0, once a process has registered 4,096
+ * functions. Register each once. It must outlast the communicators. */
+tutti_caller tutti_function_register(const tutti_function *function);
+
+/* A library's function sets this as it starts, and restores it as it returns. The operations that this thread starts,
+ * and those of its tasks, are recorded with that site; while it is 0, with the return address of their own call. If it
+ * names a function, then errors, `tutti status` and traces on all ranks give that name in place of those operations',
+ * and of those that the thread waits for. It is a variable, since a call would slow the quickest. */
+extern __thread tutti_caller tutti_current_caller __attribute__((tls_model("initial-exec")));
 
 enum { TUTTI_MAX_LABELS = 8 };
 

@@ -375,15 +375,22 @@ bool tool_is_initialized(void);
 
 /* ---- What the entry points pass ---- */
 
-/* Has the engine's reports name `caller`, until caller_leave() is given the result. */
-static ALWAYS_INLINE const tutti_caller *caller_enter(const tutti_caller *caller)
+/* The caller for an entry point that has registered `function`, and that returns to `site`. A site alone in
+ * tutti_current_caller comes first: Fortran's entry point has put it there, and then called C's. */
+static ALWAYS_INLINE tutti_caller caller_of(tutti_caller function, const void *site)
 {
-    const tutti_caller *outer = tutti_current_caller;
+    return function | (tutti_current_caller > 0 ? tutti_current_caller : (intptr_t)site);
+}
+
+/* Has the engine's reports name `caller`, until caller_leave() is given the result. */
+static ALWAYS_INLINE tutti_caller caller_enter(tutti_caller caller)
+{
+    tutti_caller outer = tutti_current_caller;
     tutti_current_caller = caller;
     return outer;
 }
 
-static ALWAYS_INLINE void caller_leave(const tutti_caller *outer)
+static ALWAYS_INLINE void caller_leave(tutti_caller outer)
 {
     tutti_current_caller = outer;
 }

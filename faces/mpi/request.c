@@ -382,7 +382,7 @@ SHORT_PATH int mpi_start(struct request **handle)
 {
     struct request *request = *handle;
     int error = MPI_SUCCESS;
-    const tutti_caller *outer = caller_enter(request->caller);
+    tutti_caller outer = caller_enter(request->caller);
     if (!request->is_simple || !request->is_persistent || request_is_active(request))
         error = start_in_general(request);
     else

@@ -37,10 +37,10 @@ struct request_class {
 struct request {
     struct object object;
     const struct request_class *class;
-    struct comm *comm;          /* held; or NULL */
-    void *owner;                /* the object whose error handler is used; `comm` by default */
-    const tutti_caller *caller; /* of a persistent request: the function that has made it */
-    tutti_comm *tutti;          /* where the parts run; comm->tutti by default */
+    struct comm *comm;   /* held; or NULL */
+    void *owner;         /* the object whose error handler is used; `comm` by default */
+    tutti_caller caller; /* of a persistent request: the function that has made it */
+    tutti_comm *tutti;   /* where the parts run; comm->tutti by default */
     bool is_blocking, is_persistent, is_cancelled, is_orphan, owns_tutti;
     bool is_simple;      /* for request_wait_simple(): one part, and no hook, error, cancel or fault tolerance */
     bool is_interrupted; /* the latest request_advance() found a receive from any source, and an unacknowledged death */

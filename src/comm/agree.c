@@ -623,7 +623,7 @@ static void tick(struct timer *timer)
     struct wait wait = {++agreement->ticks * tick_seconds,
                         .agreement = hash_mix(agreement->header.tag, agreement->header.number) | 1};
     wait.awaited = untold != NOBODY || awaited == NOBODY ? untold : member_at(agreement, awaited);
-    wait_set_name(&wait, NULL, agreement->call.verb);
+    wait_set_name(&wait, agreement->call.caller, agreement->call.verb);
     timer_set(parent->engine, timer, tick_seconds, tick);
     diag_note_wait(&parent->diag, WAIT_CREATION, agreement, &wait);
     fault_check_descriptors(parent, wait.seconds);

@@ -27,6 +27,7 @@ struct agree_call {
     const void *entry;
     size_t entry_bytes;
     uint64_t flags;
+    tutti_caller caller;
 };
 
 /* NULL if out of memory. */

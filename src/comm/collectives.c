@@ -89,7 +89,7 @@ static bool fill_offsets(tutti_request *request, int ranks)
     return true;
 }
 
-static tutti_status enqueue(tutti_comm *comm, const struct call *call, tutti_request **handle)
+static tutti_status enqueue(tutti_comm *comm, const struct call *call, tutti_caller caller, tutti_request **handle)
 {
     tutti_request request;
     request.call = *call;
@@ -99,7 +99,7 @@ static tutti_status enqueue(tutti_comm *comm, const struct call *call, tutti_req
     request.work = NULL;
     if (call->varied && !fill_offsets(&request, comm->team.size))
         return refuse(fail(TUTTI_ERR_MEMORY, "no memory for %d offsets", comm->team.size));
-    request_init(&request, REQUEST_COLLECTIVE, comm);
+    request_init(&request, REQUEST_COLLECTIVE, comm, caller);
     return operation_submit(&request, handle);
 }
 
@@ -164,9 +164,9 @@ static ALWAYS_INLINE tutti_status run_or_enqueue(tutti_comm *comm, const struct 
 {
     tutti_status status;
     if (likely(!handle && !group_depth && !must_enqueue) &&
-        likely((status = collective_run_directly(comm, call)) != TUTTI_PENDING))
+        likely((status = collective_run_directly(comm, call, entry_caller())) != TUTTI_PENDING))
         return status;
-    return enqueue(comm, call, handle);
+    return enqueue(comm, call, entry_caller(), handle);
 }
 
 static ALWAYS_INLINE tutti_status submit(tutti_comm *comm, enum call_kind kind, struct side send, struct side recv,

@@ -109,8 +109,8 @@ static tutti_status prepare(struct engine *engine, const struct creation *spec, 
     }
     *creation = *spec;
     creation->comm = *comm;
-    if ((creation->caller = tutti_current_caller) && spec->parent) /* the bootstrap's own errors all say "init" */
-        creation->verb = creation->caller->name;
+    if (spec->parent) /* the bootstrap's own errors all say "init" */
+        creation->verb = caller_name(creation->caller, spec->verb);
     engine_lock(engine);
     list_append(&engine->creations, &creation->in_all);
     (*comm)->creation = creation;
@@ -133,7 +133,7 @@ static tutti_status submit(struct engine *engine, const struct creation *spec, c
         return refuse(status);
     if (name)
         tutti_comm_set_name(comm, name);
-    request_init(&request, REQUEST_CREATION, comm);
+    request_init(&request, REQUEST_CREATION, comm, spec->caller);
     if ((request.parent = spec->parent))
         comm_hold(spec->parent);
     bool is_hidden = request.is_hidden = spec->kind == CREATE_SPLIT && spec->own.split.color == TUTTI_NO_COLOR;
@@ -167,7 +167,7 @@ static tutti_status check_size(int size, int least, int most)
 tutti_status comm_init(struct engine *engine, tutti_comm **comm, const tutti_id *id, int rank, int size,
                        const char *name, tutti_request **request)
 {
-    struct creation spec = {CREATE_INIT, "init", .rank = rank, .size = size};
+    struct creation spec = {CREATE_INIT, "init", .rank = rank, .size = size, .caller = tutti_current_caller};
     tutti_status status;
     if ((status = check_outputs(comm, request)) || (status = check_size(size, 1, TUTTI_MAX_RANKS)) ||
         (status = id ? bootstrap_id_read(&spec.own.id, id) : fail(TUTTI_ERR_ARGUMENT, "id is NULL")))
@@ -319,32 +319,33 @@ static tutti_status check_parent(tutti_comm *parent, bool may_have_failed)
     return is_usable ? TUTTI_OK : comm_explain(parent, "parent");
 }
 
-static tutti_status split(const char *verb, tutti_comm *parent, int color, int key, tutti_comm **comm,
-                          tutti_request **request)
+static tutti_status split(const char *verb, tutti_caller caller, tutti_comm *parent, int color, int key,
+                          tutti_comm **comm, tutti_request **request)
 {
     tutti_status status;
     if ((status = check_outputs(comm, request)) || (status = check_parent(parent, false)))
         return refuse(status);
     if (color < TUTTI_NO_COLOR)
         return refuse(fail(TUTTI_ERR_ARGUMENT, "color is %d, but must be 0 or more, or TUTTI_NO_COLOR", color));
-    return submit(parent->engine, &(struct creation){CREATE_SPLIT, verb, .parent = parent, .own.split = {color, key}},
-                  NULL, comm, request);
+    struct creation spec = {CREATE_SPLIT, verb, .parent = parent, .own.split = {color, key}, .caller = caller};
+    return submit(parent->engine, &spec, NULL, comm, request);
 }
 
 tutti_status tutti_comm_split(tutti_comm *parent, int color, int key, tutti_comm **comm, tutti_request **request)
 {
-    return split("split", parent, color, key, comm, request);
+    return split("split", entry_caller(), parent, color, key, comm, request);
 }
 
 tutti_status tutti_comm_dup(tutti_comm *parent, tutti_comm **comm, tutti_request **request)
 {
-    return split("dup", parent, 0, 0, comm, request);
+    return split("dup", entry_caller(), parent, 0, 0, comm, request);
 }
 
 tutti_status tutti_comm_grow(tutti_comm *parent, const tutti_id *id, int size, tutti_comm **comm,
                              tutti_request **request)
 {
-    struct creation spec = {CREATE_GROW, "grow", .parent = parent, .rank = tutti_comm_rank(parent), .size = size};
+    struct creation spec = {
+        CREATE_GROW, "grow", .parent = parent, .rank = tutti_comm_rank(parent), .size = size, .caller = entry_caller()};
     tutti_status status;
     memset(&spec.own, 0, sizeof spec.own);
     if ((status = check_outputs(comm, request)) || (status = check_parent(parent, false)) ||
@@ -389,7 +390,7 @@ static tutti_status submit_list(tutti_status status, struct creation *spec, cons
 tutti_status tutti_comm_shrink(tutti_comm *parent, const int *excluded, int excluded_count, tutti_comm **comm,
                                tutti_request **request)
 {
-    struct creation spec = {CREATE_SHRINK, "shrink", .parent = parent};
+    struct creation spec = {CREATE_SHRINK, "shrink", .parent = parent, .caller = entry_caller()};
     tutti_status status;
     if ((status = check_outputs(comm, request)) || (status = check_parent(parent, true)))
         return refuse(status);
@@ -407,14 +408,15 @@ tutti_status tutti_comm_shrink_to_survivors(tutti_comm *parent, tutti_comm **com
     tutti_status status;
     if ((status = check_outputs(comm, request)) || (status = check_parent(parent, true)))
         return refuse(status);
-    return submit(parent->engine, &(struct creation){CREATE_SURVIVORS, "shrink", .parent = parent}, NULL, comm,
-                  request);
+    struct creation spec = {CREATE_SURVIVORS, "shrink", .parent = parent, .caller = entry_caller()};
+    return submit(parent->engine, &spec, NULL, comm, request);
 }
 
 tutti_status tutti_comm_subset(tutti_comm *parent, const int *members, int size, int tag, tutti_comm **comm,
                                tutti_request **request)
 {
-    struct creation spec = {CREATE_SUBSET, "subset", .parent = parent, .size = size, .tag = (uint64_t)tag};
+    struct creation spec = {CREATE_SUBSET,           "subset", .parent = parent, .size = size, .tag = (uint64_t)tag,
+                            .caller = entry_caller()};
     tutti_status status;
     if ((status = check_outputs(comm, request)) || (status = check_parent(parent, false)) ||
         (status = check_size(size, 1, parent->team.size)))

@@ -324,6 +324,7 @@ static void start_agreement(struct creation *creation)
     struct agree_call call = {
         .kind = kinds[creation->kind],
         .verb = creation->verb,
+        .caller = creation->caller,
         .parent = creation->parent,
         .child = creation->comm,
         .members = creation->members,

@@ -25,8 +25,7 @@ struct creation {
     int *members;             /* of a subset or a shrink: ranks of the parent, from malloc */
     uint64_t tag;             /* of a subset */
     union creation_entry own; /* in an init, the id */
-
-    const tutti_caller *caller; /* or NULL */
+    tutti_caller caller;
 
     /* What it waits for. At most one is set. */
     struct bootstrap *bootstrap;
@@ -37,8 +36,8 @@ struct creation {
 
     struct host_arena_setup host_arena;
 
-    double timeout;                                      /* its own, as in comm_timeout() */
-    char prefix[NAME_BYTES + sizeof(tutti_caller) + 16]; /* of errors */
+    double timeout;                                        /* its own, as in comm_timeout() */
+    char prefix[NAME_BYTES + sizeof(tutti_function) + 16]; /* of errors */
     struct list in_all;
     struct timer timer;
     int ticks;

@@ -79,7 +79,7 @@ tutti_status tutti_comm_finalize(tutti_comm *comm, tutti_request **request)
         *request = NULL;
     if (!comm || !comm->is_open)
         return refuse(comm_explain(comm, "comm"));
-    request_init(&finalize, REQUEST_FINALIZE, comm);
+    request_init(&finalize, REQUEST_FINALIZE, comm, entry_caller());
     finalize.number = 0;
     finalize.transfer = (struct transfer){.rank = NOBODY, .status = TUTTI_OK};
     return request_submit(&finalize, request);

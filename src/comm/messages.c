@@ -34,6 +34,7 @@ struct message {
     int rank, tag;
     tutti_envelope *envelope;
     bool is_packed, is_synchronous;
+    tutti_caller caller;
 };
 
 /* Does not hold the communicator. */
@@ -41,7 +42,7 @@ static ALWAYS_INLINE void message_init(tutti_request *request, tutti_comm *comm,
 {
     request->kind = message->kind;
     request->comm = comm;
-    request->caller = tutti_current_caller;
+    request->caller = message->caller;
     request->watchdog = (struct watchdog){0};
     request->envelope = message->envelope;
     request->transfer.buffer = message->is_packed ? packed_start(0) : message->buffer;
@@ -59,7 +60,7 @@ enum fast_send { FAST_SEND_DONE, FAST_SEND_UNFIT, FAST_SEND_TO_BATCH };
 
 /* Only a send with a request may be batched, since the wait for that sends it. `receipt` may be NULL. */
 static ALWAYS_INLINE enum fast_send send_fast(tutti_comm *comm, const void *data, size_t bytes, int rank, int tag,
-                                              bool has_request, tutti_receipt *receipt)
+                                              bool has_request, tutti_receipt *receipt, tutti_caller caller)
 {
     if (!engine_try_lock(comm->engine))
         return FAST_SEND_UNFIT;
@@ -68,7 +69,7 @@ static ALWAYS_INLINE enum fast_send send_fast(tutti_comm *comm, const void *data
     if (has_request && link_join_burst(to.peer, bytes)) {
         result = FAST_SEND_TO_BATCH;
     } else if (link_send_fast(&comm->team.mailbox, to, tag, 0, data, bytes)) {
-        recorder_message(&comm->diag.recorder, CALL_SEND, rank, tag, bytes, tutti_current_caller);
+        recorder_message(&comm->diag.recorder, CALL_SEND, rank, tag, bytes, caller);
         if (receipt)
             *receipt = receipt_add(comm->engine, (struct receipt){comm->team.mailbox.id, rank, tag,
                                                                   link_last_token(to.peer), (uint32_t)bytes});
@@ -79,7 +80,7 @@ static ALWAYS_INLINE enum fast_send send_fast(tutti_comm *comm, const void *data
 }
 
 static ALWAYS_INLINE bool recv_fast(tutti_comm *comm, void *buffer, size_t room, int rank, int tag,
-                                    tutti_envelope *envelope)
+                                    tutti_envelope *envelope, tutti_caller caller)
 {
     struct team *team = &comm->team;
     tutti_envelope found = {rank, tag, 0};
@@ -88,7 +89,7 @@ static ALWAYS_INLINE bool recv_fast(tutti_comm *comm, void *buffer, size_t room,
     for (; polls && result == FAST_RECV_EMPTY && engine_try_lock(comm->engine); polls--) {
         result = link_recv_fast(&team->mailbox, team->members[rank].mailbox.peer, buffer, room, &found);
         if (result == FAST_RECV_DONE)
-            recorder_message(&comm->diag.recorder, CALL_RECV, rank, tag, room, tutti_current_caller);
+            recorder_message(&comm->diag.recorder, CALL_RECV, rank, tag, room, caller);
         else if (result == FAST_RECV_UNFIT)
             team_peer(team, rank); /* so that the next receive has it */
         engine_unlock(comm->engine);
@@ -108,9 +109,10 @@ static __attribute__((noinline)) bool pass_packed_fast(tutti_comm *comm, struct 
         return false;
     if (message.kind == REQUEST_SEND) {
         packer->pack(packer, 0, stream, message.bytes);
-        return send_fast(comm, stream, message.bytes, message.rank, message.tag, false, receipt) == FAST_SEND_DONE;
+        return send_fast(comm, stream, message.bytes, message.rank, message.tag, false, receipt, message.caller) ==
+               FAST_SEND_DONE;
     }
-    if (!recv_fast(comm, stream, message.bytes, message.rank, message.tag, &found))
+    if (!recv_fast(comm, stream, message.bytes, message.rank, message.tag, &found, message.caller))
         return false;
     if (found.bytes)
         packer->unpack(packer, 0, stream, found.bytes);
@@ -241,10 +243,11 @@ static ALWAYS_INLINE tutti_status submit(tutti_comm *comm, struct message messag
         if (pass_packed_fast(comm, message, receipt))
             return TUTTI_OK;
     } else if (may_be_fast && sends) {
-        if ((sent = send_fast(comm, message.buffer, bytes, message.rank, message.tag, handle, receipt)) ==
-            FAST_SEND_DONE)
+        if ((sent = send_fast(comm, message.buffer, bytes, message.rank, message.tag, handle, receipt,
+                              message.caller)) == FAST_SEND_DONE)
             return TUTTI_OK;
-    } else if (may_be_fast && recv_fast(comm, message.buffer, bytes, message.rank, message.tag, message.envelope)) {
+    } else if (may_be_fast &&
+               recv_fast(comm, message.buffer, bytes, message.rank, message.tag, message.envelope, message.caller)) {
         return TUTTI_OK;
     }
     return handle ? start_any(comm, message, sent == FAST_SEND_TO_BATCH, handle)
@@ -255,9 +258,9 @@ static ALWAYS_INLINE tutti_status submit(tutti_comm *comm, struct message messag
  * driver's call. */
 static __attribute__((noinline)) tutti_status send_from_any_memory(tutti_comm *comm, const void *send, size_t count,
                                                                    tutti_type type, int destination, int tag,
-                                                                   tutti_request **request)
+                                                                   tutti_request **request, tutti_caller caller)
 {
-    struct message message = {REQUEST_SEND, (void *)send, .rank = destination, tag};
+    struct message message = {REQUEST_SEND, (void *)send, .rank = destination, tag, .caller = caller};
     return submit(comm, message, count, type, ANY_MEMORY_FLAGS, request, NULL);
 }
 
@@ -265,19 +268,20 @@ tutti_status tutti_send(tutti_comm *comm, const void *send, size_t count, tutti_
                         tutti_request **request)
 {
     if (unlikely(type & TUTTI_ANY_MEMORY))
-        return send_from_any_memory(comm, send, count, type, destination, tag, request);
-    return submit(comm, (struct message){REQUEST_SEND, (void *)send, .rank = destination, tag}, count, type, 0, request,
-                  NULL);
+        return send_from_any_memory(comm, send, count, type, destination, tag, request, entry_caller());
+    struct message message = {REQUEST_SEND, (void *)send, .rank = destination, tag, .caller = entry_caller()};
+    return submit(comm, message, count, type, 0, request, NULL);
 }
 
 static __attribute__((noinline)) tutti_status send_any_with_receipt(tutti_comm *comm, const void *send, size_t count,
                                                                     tutti_type type, int destination, int tag,
-                                                                    tutti_request **request, tutti_receipt *receipt)
+                                                                    tutti_request **request, tutti_receipt *receipt,
+                                                                    tutti_caller caller)
 {
     if (!request || !receipt)
         return refuse(bad_argument("%s is NULL", request ? "receipt" : "request"));
     *receipt = 0;
-    struct message message = {REQUEST_SEND, (void *)send, .rank = destination, tag};
+    struct message message = {REQUEST_SEND, (void *)send, .rank = destination, tag, .caller = caller};
     return submit(comm, message, count, type, type & TUTTI_ANY_MEMORY ? ANY_MEMORY_FLAGS : 0, request, receipt);
 }
 
@@ -290,39 +294,43 @@ tutti_status tutti_send_with_receipt(tutti_comm *comm, const void *send, size_t 
     if (unlikely(!request || !receipt || type != TUTTI_UINT8 || !send || count > PTRDIFF_MAX || !comm ||
                  !load_acquire(&comm->is_open) || (unsigned)destination >= (unsigned)comm->team.size ||
                  (unsigned)tag >= TUTTI_TICKETS || group_depth || comm->proxy))
-        return send_any_with_receipt(comm, send, count, type, destination, tag, request, receipt);
+        return send_any_with_receipt(comm, send, count, type, destination, tag, request, receipt, entry_caller());
     *request = NULL;
-    enum fast_send sent = send_fast(comm, send, count, destination, tag, true, receipt);
+    enum fast_send sent = send_fast(comm, send, count, destination, tag, true, receipt, entry_caller());
     if (likely(sent == FAST_SEND_DONE))
         return TUTTI_OK;
     *receipt = 0;
-    return start_any(comm, (struct message){REQUEST_SEND, (void *)send, count, destination, tag},
+    return start_any(comm,
+                     (struct message){REQUEST_SEND, (void *)send, count, destination, tag, .caller = entry_caller()},
                      sent == FAST_SEND_TO_BATCH, request);
 }
 
 tutti_status tutti_send_synchronous(tutti_comm *comm, const void *send, size_t count, tutti_type type, int destination,
                                     int tag, tutti_request **request)
 {
-    struct message message = {REQUEST_SEND, (void *)send, .rank = destination, tag, .is_synchronous = true};
+    struct message message = {REQUEST_SEND, (void *)send,           .rank = destination,
+                              tag,          .is_synchronous = true, .caller = entry_caller()};
     return submit(comm, message, count, type, type & TUTTI_ANY_MEMORY ? ANY_MEMORY_FLAGS : 0, request, NULL);
 }
 
 static __attribute__((noinline)) tutti_status recv_into_any_memory(tutti_comm *comm, void *recv, size_t count,
                                                                    tutti_type type, int source, int tag,
-                                                                   tutti_envelope *envelope, tutti_request **request)
+                                                                   tutti_envelope *envelope, tutti_request **request,
+                                                                   tutti_caller caller)
 {
-    struct message message = {REQUEST_RECV, recv, .rank = source, tag, envelope};
+    struct message message = {REQUEST_RECV, recv, .rank = source, tag, envelope, .caller = caller};
     return submit(comm, message, count, type, ANY_MEMORY_FLAGS, request, NULL);
 }
 
 static __attribute__((noinline)) tutti_status recv_in_general(tutti_comm *comm, void *recv, size_t count,
                                                               tutti_type type, int source, int tag,
-                                                              tutti_envelope *envelope, tutti_request **request)
+                                                              tutti_envelope *envelope, tutti_request **request,
+                                                              tutti_caller caller)
 {
     if (unlikely(type & TUTTI_ANY_MEMORY))
-        return recv_into_any_memory(comm, recv, count, type, source, tag, envelope, request);
-    return submit(comm, (struct message){REQUEST_RECV, recv, .rank = source, tag, envelope}, count, type, 0, request,
-                  NULL);
+        return recv_into_any_memory(comm, recv, count, type, source, tag, envelope, request, caller);
+    struct message message = {REQUEST_RECV, recv, .rank = source, tag, envelope, .caller = caller};
+    return submit(comm, message, count, type, 0, request, NULL);
 }
 
 /* A receive that is posted ahead is the commonest call of all, and the rest of submit() would cost it its registers. */
@@ -331,21 +339,22 @@ tutti_status tutti_recv(tutti_comm *comm, void *recv, size_t count, tutti_type t
 {
     if (!request || type != TUTTI_UINT8 || !recv || count > PTRDIFF_MAX || !comm || !load_acquire(&comm->is_open) ||
         (unsigned)source + 1 > (unsigned)comm->team.size || tag < TUTTI_ANY_TAG || group_depth || comm->proxy)
-        return recv_in_general(comm, recv, count, type, source, tag, envelope, request);
-    return start_nonblocking(comm, &(struct message){REQUEST_RECV, recv, count, source, tag, envelope}, false, request);
+        return recv_in_general(comm, recv, count, type, source, tag, envelope, request, entry_caller());
+    struct message message = {REQUEST_RECV, recv, count, source, tag, envelope, .caller = entry_caller()};
+    return start_nonblocking(comm, &message, false, request);
 }
 
 /* ---- Probes ---- */
 
 static __attribute__((noinline)) tutti_status await_message(tutti_comm *comm, int source, int tag, double seconds,
-                                                            tutti_envelope *envelope, int *ticket)
+                                                            tutti_envelope *envelope, int *ticket, tutti_caller caller)
 {
     tutti_request probe;
     if (comm->proxy)
         return fail(TUTTI_ERR_ARGUMENT, "a communicator with devices cannot use probes");
     if (isnan(seconds))
         return fail(TUTTI_ERR_ARGUMENT, "seconds is not a number");
-    message_init(&probe, comm, &(struct message){REQUEST_PROBE, .rank = source, tag, envelope});
+    message_init(&probe, comm, &(struct message){REQUEST_PROBE, .rank = source, tag, envelope, .caller = caller});
     comm_hold(comm);
     probe.ticket = ticket;
     store_relaxed(&probe.transfer.status, TUTTI_PENDING);
@@ -369,10 +378,10 @@ static ALWAYS_INLINE tutti_status probe(tutti_comm *comm, int source, int tag, d
         return status;
     struct engine *engine = comm->engine;
     if (!(seconds <= 0) || comm->proxy || !engine_try_lock(engine))
-        return await_message(comm, source, tag, seconds, envelope, ticket);
+        return await_message(comm, source, tag, seconds, envelope, ticket, entry_caller());
     if (unlikely(!is_intact(comm))) {
         engine_unlock(engine);
-        return await_message(comm, source, tag, 0, envelope, ticket);
+        return await_message(comm, source, tag, 0, envelope, ticket, entry_caller());
     }
     if (mailbox_probe(&comm->team.mailbox, source, tag, envelope, ticket)) {
         engine_unlock(engine);

@@ -79,8 +79,7 @@ static bool await_and_lock(struct port_wait *wait, double seconds)
             return false;
         }
         engine_unlock(engine);
-        log_line(LOG_WARN, "%s: after %g s, %s", tutti_current_caller ? tutti_current_caller->name : wait->call, until,
-                 awaited);
+        log_line(LOG_WARN, "%s: after %g s, %s", caller_name(tutti_current_caller, wait->call), until, awaited);
         waited = until;
         until = limit;
     }

@@ -14,7 +14,7 @@ static __attribute__((noinline)) enum progress tasks_drive(struct engine *engine
     if (pthread_mutex_trylock(&engine->task_lock) != 0)
         return PROGRESS_CONTENDED;
     enum progress progress = PROGRESS_NONE;
-    const tutti_caller *outer = tutti_current_caller;
+    tutti_caller outer = tutti_current_caller;
     list_for_each(struct task, task, &engine->tasks, in_tasks) {
         tutti_current_caller = container_of(task, tutti_request, task)->caller;
         tutti_status status = is_library_thread && !task->serves ? TUTTI_PENDING : task->step(task->context);

@@ -65,7 +65,7 @@ tutti_status tutti_comm_agree(tutti_comm *comm, unsigned long long *flags, tutti
         return refuse(comm_explain(comm, "comm"));
     if (!flags)
         return refuse(fail(TUTTI_ERR_ARGUMENT, "flags is NULL"));
-    request_init(&agree, REQUEST_AGREEMENT, comm);
+    request_init(&agree, REQUEST_AGREEMENT, comm, entry_caller());
     agree.agreement = NULL;
     agree.flags = flags;
     return request_submit(&agree, request);

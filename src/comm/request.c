@@ -137,12 +137,12 @@ SHORT_PATH void messages_leave_running(struct engine *engine)
         engine_expect_work(engine);
 }
 
-/* A function that only waits, like MPI_Wait, leaves tutti_current_caller NULL, so that texts name the one that has made
- * the request. Returns the value to restore. */
-static const tutti_caller *adopt_caller(const tutti_request *request)
+/* A function that only waits, like MPI_Wait, names no function in tutti_current_caller, so that texts give the call
+ * that has made the request. Returns the value to restore. */
+static tutti_caller adopt_caller(const tutti_request *request)
 {
-    const tutti_caller *outer = tutti_current_caller;
-    tutti_current_caller = outer ? outer : request->caller;
+    tutti_caller outer = tutti_current_caller;
+    tutti_current_caller = caller_function(outer) ? outer : request->caller;
     return outer;
 }
 
@@ -154,7 +154,7 @@ static tutti_status explain_loss(const tutti_request *request, tutti_status stat
     engine_lock(comm->engine);
     for (int other = 0; request->transfer.rank == TUTTI_ANY_SOURCE && other < comm->team.size; other++)
         rank = comm->members[other].lost_as == comm->lost_count ? other : rank;
-    const tutti_caller *outer = adopt_caller(request);
+    tutti_caller outer = adopt_caller(request);
     fail(status, "%s: %s", OPERATION_TEXT(&comm->diag, request->kind == REQUEST_SEND ? CALL_SEND : CALL_RECV),
          LOSS_TEXT(&comm->diag, rank));
     tutti_current_caller = outer;
@@ -220,8 +220,12 @@ static tutti_status message_result(tutti_request *request, tutti_status status)
 static __attribute__((cold)) void start_agreement(tutti_request *request)
 {
     tutti_comm *comm = request->comm;
-    struct agree_call call = {AGREE_FLAGS, request->caller ? request->caller->name : "agreement", comm,
-                              .count = comm->team.size, .flags = *request->flags};
+    struct agree_call call = {AGREE_FLAGS,
+                              caller_name(request->caller, "agreement"),
+                              comm,
+                              .count = comm->team.size,
+                              .flags = *request->flags,
+                              .caller = request->caller};
     if (!comm->is_closed && !(request->agreement = agree_start(&call)))
         fault_withdraw(comm, fail(TUTTI_ERR_MEMORY, "no memory for an agreement"));
 }
@@ -385,7 +389,7 @@ static __attribute__((noinline)) bool run_watchdog(tutti_request *request)
     unsigned kind = request->kind == REQUEST_SEND       ? CALL_SEND
                     : request->kind == REQUEST_FINALIZE ? RECORD_FINALIZE
                                                         : CALL_RECV;
-    const tutti_caller *outer = adopt_caller(request);
+    tutti_caller outer = adopt_caller(request);
     bool must_poll = watchdog_check(&request->watchdog, request->comm, kind, &request->transfer);
     tutti_current_caller = outer;
     return must_poll;

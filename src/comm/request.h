@@ -29,8 +29,8 @@ struct outcome {
 
 struct tutti_request {
     enum request_kind kind;
-    tutti_comm *comm;           /* held, unless on_complete is set; NULL in a group or a task */
-    const tutti_caller *caller; /* tutti_current_caller, as it was made; not set in a group */
+    tutti_comm *comm;    /* held, unless on_complete is set; NULL in a group or a task */
+    tutti_caller caller; /* that has made it; not set in a group */
     union {
         struct list in_group;
         tutti_request *next_spare;
@@ -124,11 +124,11 @@ extern THREAD_LOCAL int group_depth;
 tutti_status refuse(tutti_status status) __attribute__((cold));
 
 /* Fills in what all kinds have, and holds the communicator. */
-static inline void request_init(tutti_request *request, enum request_kind kind, tutti_comm *comm)
+static inline void request_init(tutti_request *request, enum request_kind kind, tutti_comm *comm, tutti_caller caller)
 {
     request->kind = kind;
     request->comm = comm;
-    request->caller = tutti_current_caller;
+    request->caller = caller;
     request->watchdog = (struct watchdog){0};
     comm_hold(comm);
 }
@@ -156,6 +156,6 @@ tutti_status group_end(tutti_request **request, tutti_status (*end_on_devices)(t
 double group_discard(bool predicts);
 
 /* In blocking.c. Runs a collective in this thread, or returns TUTTI_PENDING if others are ahead of it. */
-tutti_status collective_run_directly(tutti_comm *comm, const struct call *call);
+tutti_status collective_run_directly(tutti_comm *comm, const struct call *call, tutti_caller caller);
 
 #endif

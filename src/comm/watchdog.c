@@ -194,7 +194,8 @@ static void note_wait(struct watchdog *watchdog, tutti_comm *comm, unsigned kind
     if (transfer)
         wait.record = (struct call_record){
             kind, TUTTI_UINT8, OP_NONE, .rank = transfer->rank, transfer->bytes, (uint64_t)(int64_t)transfer->tag};
-    record_set_caller(&wait.record, tutti_current_caller);
+    /* Any thread may step a collective, so its caller is the one that was recorded. */
+    record_set_caller(&wait.record, transfer ? tutti_current_caller : recorder_last_caller(&comm->diag.recorder));
     diag_note_wait(&comm->diag, transfer ? WAIT_MESSAGE : WAIT_COLLECTIVE, watchdog, &wait);
 }
 

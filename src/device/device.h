@@ -143,6 +143,7 @@ struct work {
     struct call call;
     uint64_t signature;
     struct device_context *context;
+    tutti_caller caller;
     void *stream; /* the caller's */
     uint64_t capture;
     struct pointer_info buffers[SIDES];

@@ -6,8 +6,6 @@
 static const double burst_seconds = 40e-6; /* the aim between timed calls: the clock then costs 0.1% */
 enum { LONGEST_STRIDE = 96, TIMED = 1 << 24 };
 
-THREAD_LOCAL const tutti_caller *tutti_current_caller;
-
 _Static_assert((int)RECORD_FINALIZE < (int)RECORD_VARIED, "record kinds must not overlap");
 
 void history_set_time(struct history *history, uint64_t number, double start, double end)
@@ -47,7 +45,7 @@ static size_t total_bytes(const struct blocks *side, int ranks)
     return total;
 }
 
-void recorder_begin_in_detail(struct recorder *recorder, const struct call *call, int ranks, const tutti_caller *caller)
+void recorder_begin_in_detail(struct recorder *recorder, const struct call *call, int ranks, tutti_caller caller)
 {
     struct history *history = &recorder->collectives;
     struct call common = *call;

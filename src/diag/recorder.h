@@ -4,6 +4,7 @@
 #define DIAG_RECORDER_H
 
 #include "coll/call.h"
+#include "diag/caller.h"
 
 enum { RECORDER_DEPTH = 128 };
 
@@ -18,7 +19,8 @@ struct call_record {
     uint64_t bytes;   /* of one block; in a v-form, of the larger buffer */
     uint64_t detail;  /* a message's tag; call_signature() for a v-form or a user's operator */
     double start, end;
-    tutti_caller caller; /* all zero if the program has called tutti.h itself */
+    tutti_function caller; /* all zero if the engine's own name is to be used */
+    uint64_t site;         /* the return address of the program's call, in its own process; 0 if unknown */
 };
 
 struct history {
@@ -30,7 +32,7 @@ struct history {
     struct history_entry {
         _Atomic uint64_t packed, bytes, detail;
         _Atomic double start, end;
-        const tutti_caller *_Atomic caller;
+        _Atomic tutti_caller caller;
     } entries[RECORDER_DEPTH];
 };
 
@@ -66,7 +68,7 @@ void history_read_clock(struct history *history, struct history_entry *entry, ui
 /* Reading the clock would add a tenth to the quickest calls, so in a burst only some are timed. The release stores pair
  * with history_read(), which must not mistake a half-written entry for the older entry that it replaces. */
 static ALWAYS_INLINE uint64_t recorder_write_at(struct recorder *recorder, struct history *history, uint64_t number,
-                                                uint64_t packed, uint64_t bytes, const tutti_caller *caller)
+                                                uint64_t packed, uint64_t bytes, tutti_caller caller)
 {
     struct call_count *count = &recorder->counts[packed % RECORD_KINDS];
     struct history_entry *entry = history_entry(history, number);
@@ -82,17 +84,16 @@ static ALWAYS_INLINE uint64_t recorder_write_at(struct recorder *recorder, struc
 }
 
 static ALWAYS_INLINE uint64_t recorder_write(struct recorder *recorder, struct history *history, uint64_t packed,
-                                             uint64_t bytes, const tutti_caller *caller)
+                                             uint64_t bytes, tutti_caller caller)
 {
     return recorder_write_at(recorder, history, load_relaxed(&history->started) + 1, packed, bytes, caller);
 }
 
-void recorder_begin_in_detail(struct recorder *recorder, const struct call *call, int ranks,
-                              const tutti_caller *caller);
+void recorder_begin_in_detail(struct recorder *recorder, const struct call *call, int ranks, tutti_caller caller);
 void recorder_end_timed(struct recorder *recorder);
 
 static ALWAYS_INLINE void recorder_begin(struct recorder *recorder, const struct call *call, int ranks,
-                                         const tutti_caller *caller)
+                                         tutti_caller caller)
 {
     if (unlikely(call->varied || call->reducer.op == OP_USER))
         recorder_begin_in_detail(recorder, call, ranks, caller);
@@ -109,14 +110,21 @@ static ALWAYS_INLINE void recorder_end(struct recorder *recorder)
     store_release(&recorder->finished, load_relaxed(&recorder->collectives.started));
 }
 
-static inline void recorder_begin_split(struct recorder *recorder, size_t bytes, const tutti_caller *caller)
+static inline void recorder_begin_split(struct recorder *recorder, size_t bytes, tutti_caller caller)
 {
     recorder_write(recorder, &recorder->collectives, record_pack(RECORD_SPLIT, TUTTI_UINT8, OP_NONE, 0), bytes, caller);
 }
 
+/* Of the last collective. Only for the thread that has claimed the communicator. */
+static inline tutti_caller recorder_last_caller(struct recorder *recorder)
+{
+    struct history *history = &recorder->collectives;
+    return load_relaxed(&history_entry(history, load_relaxed(&history->started))->caller);
+}
+
 /* Returns the message's number. */
 static ALWAYS_INLINE uint64_t recorder_message(struct recorder *recorder, enum call_kind kind, int rank, int tag,
-                                               size_t bytes, const tutti_caller *caller)
+                                               size_t bytes, tutti_caller caller)
 {
     struct history *history = &recorder->messages;
     uint64_t number = load_relaxed(&history->started) + 1;
@@ -144,10 +152,12 @@ const char *record_kind_name(unsigned kind);
 /* Its caller's name, or else its kind's. */
 const char *record_name(const struct call_record *record);
 
-static inline void record_set_caller(struct call_record *record, const tutti_caller *caller)
+static inline void record_set_caller(struct call_record *record, tutti_caller caller)
 {
-    if (caller)
-        record->caller = *caller;
+    const tutti_function *function = caller_function(caller);
+    if (function)
+        record->caller = *function;
+    record->site = caller_site(caller);
 }
 
 /* Equal for collectives that match across ranks, and never one of the HASH_ constants. */

@@ -21,7 +21,7 @@ enum severity { SEVERITY_NONE, SEVERITY_LATE, SEVERITY_CERTAIN };
 
 struct wait {
     double seconds;            /* with no progress; 0 if there is no such wait */
-    struct call_record record; /* for WAIT_MESSAGE; in WAIT_CREATION, only its name counts */
+    struct call_record record; /* for WAIT_MESSAGE; in WAIT_CREATION, only its name and site count */
     uint64_t agreement;        /* for WAIT_CREATION: equal on the ranks that wait in one agreement; 0 in other waits */
     int32_t awaited;           /* a rank, or NOBODY */
     struct process_id id;      /* the awaited rank's process */
@@ -29,10 +29,11 @@ struct wait {
     enum severity reported;
 };
 
-/* Names a WAIT_CREATION after `caller` or, if that is NULL, with `verb`, like "split". */
-static inline void wait_set_name(struct wait *wait, const tutti_caller *caller, const char *verb)
+/* Names a WAIT_CREATION after the function of `caller` or, if it has none, with `verb`, like "split". */
+static inline void wait_set_name(struct wait *wait, tutti_caller caller, const char *verb)
 {
-    text_append(wait->record.caller.name, sizeof wait->record.caller.name, "%s", caller ? caller->name : verb);
+    text_append(wait->record.caller.name, sizeof wait->record.caller.name, "%s", caller_name(caller, verb));
+    wait->record.site = caller_site(caller);
 }
 
 /* One rank of one communicator. */

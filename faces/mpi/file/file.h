@@ -77,7 +77,7 @@ int view_find_end(const struct file *file, MPI_Offset *end);
 struct job {
     struct job *next;
     void (*run)(struct job *job); /* may free the job */
-    const tutti_caller *caller;
+    tutti_caller caller;
 };
 
 struct worker {

@@ -5,7 +5,9 @@
 #include "mpii.h"
 
 #include <stdbool.h>
+#include <stdint.h>
 #include <stdlib.h>
+#include <tutti.h>
 
 typedef void procedure(void); /* any Fortran procedure of the program's */
 
@@ -52,6 +54,20 @@ static inline void report(int *ierror, int error)
 {
     if (ierror)
         *ierror = error;
+}
+
+/* Leaves the entry point's return address for caller_of(), until site_leave() is given the result. An entry point that
+ * takes descriptors has done so already when it calls the plain one. */
+static inline __attribute__((always_inline)) tutti_caller site_enter(void)
+{
+    tutti_caller outer = tutti_current_caller;
+    tutti_current_caller = outer > 0 ? outer : (intptr_t)__builtin_return_address(0);
+    return outer;
+}
+
+static inline void site_leave(tutti_caller outer)
+{
+    tutti_current_caller = outer;
 }
 
 /* Converts C's indices to Fortran's. `count` may be MPI_UNDEFINED, which is negative. */

@@ -7,6 +7,7 @@ from tables import HANDLES, Constant, Function, Parameter, c_definition, c_type,
 
 OWNERS = ("comm", "file", "session", "win")  # of error handlers
 PLAIN_CHAPTERS = ("Messages", "Collectives")  # whose calls pass the program's arguments on to the engine
+RETURN_ADDRESS = "__builtin_return_address(0)"
 TOOL_HANDLES = ("enum", "cvar_handle", "pvar_handle", "pvar_session", "event_registration", "event_instance")
 TOOL_REFUSALS = {"no_index": "MPI_T_ERR_INVALID_INDEX", "no_handle": "MPI_T_ERR_INVALID_HANDLE"}
 
@@ -116,17 +117,16 @@ def handles(abi: str, constants: list[Constant]) -> str:
 # ---- Entry points
 
 
-def as_caller(function: Function, statements: list[str]) -> list[str]:
-    """The statements, with the engine's reports naming this function meanwhile."""
-    if "anonymous" in function.flags:
+def caller_name(function: Function) -> str:
+    return function.name.removesuffix("_c")
+
+
+def as_caller(function: Function, statements: list[str], site: str = RETURN_ADDRESS) -> list[str]:
+    """The statements, with the engine's reports giving this function and that site meanwhile."""
+    if not function.is_caller():
         return statements
-    name, is_composite = full_name(function.name.removesuffix("_c")), function.chapter not in PLAIN_CHAPTERS
-    return [
-        f'static const tutti_caller caller = {{"{name}", {str(is_composite).lower()}}};',
-        "const tutti_caller *outer = caller_enter(&caller);",
-        *statements,
-        "caller_leave(outer);",
-    ]
+    caller = f"caller_of(callers[CALLER_{caller_name(function)}], {site})"
+    return [f"tutti_caller outer = caller_enter({caller});", *statements, "caller_leave(outer);"]
 
 
 class Body:
@@ -230,7 +230,7 @@ class Body:
             return f"error_raise({name}, group_session({given['group']}), "
         return f"error_raise({name}, {self.owner}, "
 
-    def statements(self) -> list[str]:
+    def statements(self, site: str = RETURN_ADDRESS) -> list[str]:
         function = self.function
         if "files" in function.flags:
             self.owner = "fh_ ? (void *)fh_ : &null_file" if self.owner == "fh_" else "&null_file"
@@ -242,7 +242,7 @@ class Body:
         if function.result:
             return [f"return {self.cast() if 'cast' in function.flags else call};"]
         outcome = f"return error ? {raise_error}error) : MPI_SUCCESS;"
-        statements = as_caller(function, ["int error =", *self.checks, f"{call};"])
+        statements = as_caller(function, ["int error =", *self.checks, f"{call};"], site)
         return [*self.before, *statements, *self.after, outcome]
 
 
@@ -261,7 +261,8 @@ def entry_point(function: Function) -> str:
         arguments = ", ".join(parameter.name for parameter in function.public())
         is_nonblocking = function.public()[-1].kind == "request"
         no_request = ", NULL" if "fast_forms" in function.flags and not is_nonblocking else ""
-        text = c_definition(f"static __attribute__((noinline)) {signature(function, 'general_')}", statements)
+        general = f"static NOINLINE {signature(function, 'general_').removesuffix(')')}, const void *site)"
+        text = c_definition(general, Body(function).statements("site"))
         buffers = " || ".join(f"is_on_device({p.name})" for p in function.public() if "buf" in p.name)
         unfit = f"(process.may_have_devices && ({buffers})) || " if buffers else ""
         unfit += "!request || " if is_nonblocking else ""
@@ -270,11 +271,18 @@ def entry_point(function: Function) -> str:
             "tutti_status result;",
             *as_caller(function, [f"bool is_done = !({unfit}!{attempt});"]),
             "if (!is_done)",
-            f"    return general_{name}({arguments});",
+            f"    return general_{name}({arguments}, {RETURN_ADDRESS});",
             f'return result == TUTTI_OK ? MPI_SUCCESS : error_raise_engine("{name}", comm, result);',
         ]
     alias = f'__asm__(".weak {name}; .set {name}, P{name}");\n'  # link-time optimization would make C's alias strong
     return text + c_definition(signature(function, "P"), statements) + alias
+
+
+def entries(abi: str, functions: list[Function]) -> str:
+    named = {caller_name(f): f.chapter not in PLAIN_CHAPTERS for f in functions if f.is_caller()}
+    indexes = (f"    CALLER_{name}," for name in named)
+    rows = (f'    {{"{full_name(name)}", {str(is_composite).lower()}}},' for name, is_composite in named.items())
+    return fill("entries.c.in", abi, indexes=indexes, functions=rows, entries=map(entry_point, functions))
 
 
 def files(abi: str, functions: list[Function], constants: list[Constant]) -> dict[str, str]:
@@ -286,5 +294,5 @@ def files(abi: str, functions: list[Function], constants: list[Constant]) -> dic
         "mpii.h": header("mpii.h.in", abi, [f for f in functions if f.is_internal()], []),
         "implementations.h": implementations(functions),
         "handles.c": handles(abi, constants),
-        "entries.c": '#include "fast_path.h"\n\n' + "\n".join(map(entry_point, functions)),
+        "entries.c": entries(abi, functions),
     }

@@ -66,6 +66,13 @@ def converter(kind: str, direction: str) -> str:
     return f"PMPI_{'Type' if kind == 'datatype' else kind.capitalize()}_{direction}int"
 
 
+def with_site(function: Function, *statements: str) -> list[str]:
+    """The statements, with the engine's reports giving the place in Fortran that has called this entry point."""
+    if not function.is_caller():
+        return [*statements]
+    return ["tutti_caller outer = site_enter();", *statements, "site_leave(outer);"]
+
+
 class Entry:
     """The entry point that takes choice buffers by address."""
 
@@ -211,7 +218,8 @@ class Entry:
     def definition(self, name: str) -> str:
         if not has_ierror(self.function):
             return c_definition(self.signature(name), [f"{'return ' * bool(self.function.result)}{self.call()};"])
-        statements = [*self.before, f"int error = {self.call()};", *self.after, "report(ierror, error);"]
+        call = with_site(self.function, f"int error = {self.call()};")
+        statements = [*self.before, *call, *self.after, "report(ierror, error);"]
         return c_definition(self.signature(name), statements)
 
 
@@ -235,8 +243,8 @@ def descriptor_entry(function: Function, name: str, plain: str) -> str:
         ending = "error ? sections_close(copies) : sections_close_with_request(copies, *request)"
     elif "win" in names and any(p.name == "target_rank" for p in given):
         ending = "error = sections_close_with_window(copies, *win, error)"
-    call = f"{plain}({', '.join(arguments)}, &error);"
-    statements = ["struct section *copies = NULL;", "int error;", *before, call, f"if (copies) {ending};"]
+    call = with_site(function, f"{plain}({', '.join(arguments)}, &error);", f"if (copies) {ending};")
+    statements = ["struct section *copies = NULL;", "int error;", *before, *call]
     return c_definition(Entry(function).signature(name, descriptors=True), [*statements, "report(ierror, error);"])
 
 

@@ -77,6 +77,10 @@ class Function:
     def is_internal(self) -> bool:
         return self.name.startswith("I_")
 
+    def is_caller(self) -> bool:
+        """Whether the engine's reports name it, and give the place of its call."""
+        return not (self.result or {"anonymous", "later", "tool"} & {*self.flags})
+
 
 @dataclass(frozen=True)
 class Constant:

@@ -86,7 +86,7 @@ void proxy_close(struct proxy *proxy); /* stops the thread, and closes the conte
 
 /* Starts a send or a receive of one piece of a message that has `whole_bytes`. */
 tutti_status piece_submit(tutti_comm *comm, enum request_kind kind, int peer, struct span piece, size_t whole_bytes,
-                          tutti_request **handle);
+                          tutti_caller caller, tutti_request **handle);
 
 /* Counts a forwarded work in `expected`, and wakes the thread. */
 void proxy_expect(struct proxy *proxy);

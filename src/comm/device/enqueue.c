@@ -37,7 +37,7 @@ static void post_host_ops(struct work *works)
             proxy_expect(proxy);
         else if (work_is_message(work))
             recorder_message(&proxy->comm->diag.recorder, work->call.kind, work->call.root, 0,
-                             call_largest_block(&work->call, 1), NULL);
+                             call_largest_block(&work->call, 1), work->caller);
         else
             proxy_queue(proxy, work);
     }
@@ -240,7 +240,7 @@ static tutti_status submit_pieces(const tutti_request *message, tutti_request **
         return status;
     for (size_t piece = 0; piece < count_pieces(whole.bytes, most); piece++)
         piece_submit(message->comm, message->kind, message->transfer.rank, span_piece(whole, piece, most), whole.bytes,
-                     NULL);
+                     message->caller, NULL);
     return tutti_group_end(handle);
 }
 
@@ -326,6 +326,7 @@ tutti_status devices_submit(tutti_request *request, tutti_request **handle)
         request_end(request, TUTTI_ERR_MEMORY);
         return refuse(fail(TUTTI_ERR_MEMORY, "no memory for a request"));
     }
+    work->caller = request->caller;
     tutti_status status = check_request(request, handle);
     if (status == TUTTI_OK)
         status = check_work(work);

@@ -47,8 +47,8 @@ void proxy_queue(struct proxy *proxy, struct work *work)
         comm_fail_everywhere(proxy->comm, TUTTI_ERR_MEMORY, "no memory for a request");
         return;
     }
-    *request =
-        (tutti_request){REQUEST_COLLECTIVE, proxy->comm, .call = work->call, .work = work, .on_complete = on_complete};
+    *request = (tutti_request){REQUEST_COLLECTIVE, proxy->comm,  work->caller,
+                               .call = work->call, .work = work, .on_complete = on_complete};
     comm_enqueue(proxy->comm, request);
 }
 
@@ -67,11 +67,11 @@ static bool proxy_collective(struct proxy *proxy)
 /* ---- Messages ---- */
 
 tutti_status piece_submit(tutti_comm *comm, enum request_kind kind, int peer, struct span piece, size_t whole_bytes,
-                          tutti_request **handle)
+                          tutti_caller caller, tutti_request **handle)
 {
     tutti_request request = {
         .transfer = {.buffer = piece.start, .bytes = piece.bytes, .rank = peer, .signature = 1 + whole_bytes}};
-    request_init(&request, kind, comm);
+    request_init(&request, kind, comm, caller);
     return request_submit(&request, handle);
 }
 
@@ -101,7 +101,7 @@ static bool start_piece(struct proxy *proxy, int lane)
     struct span piece = {forward_slot(&proxy->context, lane, own->piece, SEND), piece_size(bytes, own->piece, most)};
     own->pieces = count_pieces(bytes, most);
     tutti_status status = piece_submit(proxy->comm, lane % 2 ? REQUEST_SEND : REQUEST_RECV,
-                                       (int)(post % TUTTI_MAX_RANKS), piece, bytes, &own->request);
+                                       (int)(post % TUTTI_MAX_RANKS), piece, bytes, NO_CALLER, &own->request);
     if (status != TUTTI_OK)
         device_fail(proxy->comm, status, lane % 2 ? "send" : "recv");
     return true;
