@@ -5,7 +5,7 @@ cd "$(dirname "$0")"
 
 build_packages=(
     build-essential gfortran cmake ninja-build pkg-config python3
-    libhwloc-dev libsodium-dev libjansson-dev libpmix-dev libfabric-dev libucx-dev
+    libhwloc-dev libsodium-dev libjansson-dev libpmix-dev libfabric-dev libucx-dev libdw-dev
 )
 quick_test_packages=(ccache libcmocka-dev python3-pytest python3-pytest-xdist)
 test_packages=(

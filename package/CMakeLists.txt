@@ -70,6 +70,7 @@ set(CPACK_DEBIAN_PACKAGE_DESCRIPTION "Allreduce and its kin for AI training and 
 MCCL and MPI. It has the libraries, their headers, and the tutti command.")
 set(CPACK_DEBIAN_PACKAGE_SECTION libs)
 set(CPACK_DEBIAN_PACKAGE_SHLIBDEPS ON)
+set(CPACK_DEBIAN_PACKAGE_RECOMMENDS libdw1)
 set(CPACK_DEBIAN_PACKAGE_SUGGESTS "libpmix2, libfabric1, libucx0")
 install(PROGRAMS install.sh DESTINATION . COMPONENT installer EXCLUDE_FROM_ALL)
 include(CPack)

@@ -16,6 +16,7 @@ add_subdirectory(coll/plan)
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS base/*.c boot/*.c link/*.c coll/shm/*.c diag/*.c device/*.c comm/*.c)
 add_library(tutti SHARED ${sources} coll/call.c coll/coll.c)
 add_subdirectory(device)
+add_subdirectory(stack)
 target_include_directories(tutti PUBLIC ${PROJECT_SOURCE_DIR}/include PRIVATE .)
 target_include_directories(tutti SYSTEM PRIVATE ${pmix_INCLUDE_DIRS} ${ofi_INCLUDE_DIRS} ${ucx_INCLUDE_DIRS})
 target_link_libraries(tutti PRIVATE tutti_kernel tutti_plan PkgConfig::hwloc PkgConfig::sodium Threads::Threads

@@ -41,11 +41,12 @@ foreach(program faults recovery symptoms)
   add_executable(${program} engine/${program}.c)
   target_link_libraries(${program} PRIVATE harness)
 endforeach()
-add_executable(deny_single_copy engine/deny_single_copy.c)
+add_executable(deny engine/deny.c)
 add_library(yama MODULE engine/yama.c)
 set_target_properties(yama PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
 add_subdirectory(ccl)
 add_subdirectory(provider)
+add_subdirectory(stack)
 
 # The stand-in driver is held to the toolkit's header.
 get_filename_component(toolkit "${TUTTI_NVCC}" DIRECTORY)

@@ -65,7 +65,7 @@ def test_doctor_alone(build, run):
 
 
 def test_doctor_sees_limits_and_permissions(build, run):
-    limits = ["prlimit", "--nofile=40", build / "tests/deny_single_copy"]
+    limits = ["prlimit", "--nofile=40", build / "tests/deny", "process_vm_readv", "--"]
     text = run(*limits, build / "bin/tutti", "doctor", env=QUICK).stdout
     assert re.search(r"warning +limits +a process may open 40 files.*\n.*ulimit -n", text)
     assert re.search(r"ok +single copy +ranks may not.*\n.*ptrace_scope", text)

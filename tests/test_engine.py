@@ -210,7 +210,7 @@ def test_tiny_dev_shm(run, unshare, build, properties):
 @pytest.mark.parametrize("denied, allowed", [(2, 0), (1, 1), (1, 3)])
 def test_process_vm_readv_denied(job, build, properties, denied, allowed):
     others = [":", "-n", allowed, *properties] if allowed else []
-    job(denied, build / "tests/deny_single_copy", *properties, *others, env=SHM_ONLY)
+    job(denied, build / "tests/deny", "process_vm_readv", "--", *properties, *others, env=SHM_ONLY)
 
 
 @pytest.mark.asan
@@ -218,7 +218,7 @@ def test_process_vm_readv_denied(job, build, properties, denied, allowed):
 def test_long_exchanges_try_a_single_copy(job, build, denied, single_copy, refusals):
     perf = [build / "bin/tutti", "perf", "sendrecv", "-b", "1536K", "-e", "1536K", "-n", 70]
     env = SHM_ONLY | {"TUTTI_SINGLE_COPY": single_copy, "TUTTI_DEBUG": "info"}
-    result = job(2, *[build / "tests/deny_single_copy"] * denied, *perf, env=env)
+    result = job(2, *[build / "tests/deny", "process_vm_readv", "--"] * denied, *perf, env=env)
     assert result.stderr.count("so its messages are copied twice: Operation not permitted") == refusals
     assert result.stderr.count("copied twice") == refusals
 

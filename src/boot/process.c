@@ -57,14 +57,25 @@ static bool descends_from(pid_t pid, pid_t ancestor)
     return pid;
 }
 
+static _Atomic pid_t named; /* by process_allow_reader() */
+
 /* Yama admits one named process and its descendants. So name the nearest ancestor of this process that all readers
  * share, which is the launcher's process on this host. */
 void process_allow_reader(pid_t reader)
 {
-    static pid_t named;
     pid_t ancestor = descends_from(getpid(), named) ? named : getpid();
     while (ancestor && !descends_from(reader, ancestor))
         ancestor = process_parent(ancestor);
     if (ancestor)
         prctl(PR_SET_PTRACER, (unsigned long)(named = ancestor), 0, 0, 0);
+}
+
+/* The named ancestor's descendants include this process's. It may be named meanwhile, and that must come last. */
+void process_allow_children(bool allows)
+{
+    pid_t ancestor;
+    do {
+        ancestor = named;
+        prctl(PR_SET_PTRACER, (unsigned long)(ancestor || !allows ? ancestor : getpid()), 0, 0, 0);
+    } while (ancestor != named);
 }

@@ -26,4 +26,8 @@ void process_raise_descriptor_limit(void);
  * refusal, since it replaces whatever another library in this process has allowed. Needs the engine's lock. */
 void process_allow_reader(pid_t reader);
 
+/* The same for this process's descendants, until it is called with false. It keeps the grant of process_allow_reader(),
+ * and takes no lock and calls no malloc(). */
+void process_allow_children(bool allows);
+
 #endif

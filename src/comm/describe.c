@@ -3,6 +3,7 @@
 #include "boot/launcher.h"
 #include "comm/progress.h"
 #include "device/vendor.h"
+#include "stack/stack.h"
 
 #include <stdio.h>
 
@@ -47,6 +48,7 @@ tutti_status tutti_describe(fact_visitor *visit, void *context)
     describe_link("tcp", given.transports & TRANSPORT_TCP, visit, context);
     nics_describe(&given, visit, context);
     launcher_describe(visit, context);
+    stacks_describe(visit, context);
     describe_kernels(chosen, visit, context);
     devices_describe(visit, context);
     machine_describe(visit, context);
