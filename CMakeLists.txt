@@ -39,7 +39,7 @@ find_package(PkgConfig REQUIRED)
 find_package(Threads REQUIRED)
 pkg_check_modules(hwloc REQUIRED IMPORTED_TARGET hwloc)
 
-foreach(folder src cli faces/ccl faces/mpi python examples bench package)
+foreach(folder src cli faces/ccl faces/mpi faces/profiler python examples bench package)
   add_subdirectory(${folder})
 endforeach()
 

@@ -14,3 +14,6 @@ endforeach()
 
 add_executable(nccl_overhead nccl_overhead.c)
 target_link_libraries(nccl_overhead PRIVATE nccl tutti)
+
+add_executable(profiler_overhead profiler_overhead.c)
+target_link_libraries(profiler_overhead PRIVATE ${CMAKE_DL_LIBS})

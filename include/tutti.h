@@ -21,6 +21,7 @@
 #define TUTTI_H
 
 #include <stddef.h>
+#include <stdint.h>
 
 #ifdef __cplusplus
 extern "C" {
@@ -735,6 +736,61 @@ tutti_status tutti_jobs_each(unsigned details, void (*visit)(const tutti_job *jo
 tutti_status tutti_job_counters_each(const tutti_job *job, void (*visit)(const tutti_counter *counter, void *context),
                                      void *context);
 tutti_status tutti_job_write_trace(const tutti_job *job, const char *path);
+
+/* ---- Observing another library ---- */
+
+/* One rank of a communicator that another library runs, such as NVIDIA's NCCL. It is told of that rank's calls, and
+ * gives them `tutti status`, traces, and warnings of stalls and mismatches; docs/nccl-plugin.md says how ranks find
+ * each other. No call here waits or fails, only the first allocates, and each ignores NULL and arguments that are out
+ * of range. */
+typedef struct tutti_observer tutti_observer;
+typedef struct tutti_running_call tutti_running_call;
+
+typedef enum tutti_observed_kind {
+    TUTTI_OBSERVED_BROADCAST,
+    TUTTI_OBSERVED_REDUCE,
+    TUTTI_OBSERVED_ALLGATHER,
+    TUTTI_OBSERVED_REDUCE_SCATTER,
+    TUTTI_OBSERVED_ALLREDUCE,
+    TUTTI_OBSERVED_SEND,
+    TUTTI_OBSERVED_RECV
+} tutti_observed_kind;
+
+typedef struct tutti_observed_call {
+    tutti_observed_kind kind;
+    tutti_type type;
+    size_t count;      /* of one block */
+    int rank;          /* the root or the peer, or else 0 */
+    uint64_t sequence; /* of a collective among those of its kind, from 0. The observer withdraws if one is missed. */
+} tutti_observed_call;
+
+/* With `has_parts`, tutti_observer_start() tells when calls run. Without, waits are inferred from the other ranks'
+ * calls. NULL if there is no memory or thread for it, or in a child that was forked after the first. */
+tutti_observer *tutti_observer_create(int has_parts);
+
+/* Must come before the calls; only the first counts. `id` is the same on all ranks, and `size` is 0 if it is not known.
+ */
+void tutti_observer_join(tutti_observer *observer, uint64_t id, const char *name, int rank, int size);
+
+/* The program has called a collective, which the library may not enqueue until it has connected to the other ranks.
+ * Either all ranks tell of a call in this way, or none. */
+void tutti_observer_begin(tutti_observer *observer, tutti_observed_kind kind);
+
+/* For one thread at a time. Returns the call's ticket, which is odd; or 0 if it is ignored. */
+uint64_t tutti_observer_enqueue(tutti_observer *observer, const tutti_observed_call *call);
+
+/* A part of a call, such as one channel of its kernel, starts or stops. For one thread at a time. */
+tutti_running_call *tutti_observer_start(tutti_observer *observer, uint64_t ticket);
+void tutti_observer_stop(tutti_running_call *call);
+
+/* The thread whose stack is the rank's, from gettid(). Until then, and once that has ended, it is the main thread. */
+void tutti_observer_set_thread(tutti_observer *observer, int thread);
+
+/* For an observer that cannot be told of all calls: the other ranks no longer see it. */
+void tutti_observer_withdraw(tutti_observer *observer);
+
+/* Parts may still start and stop for a few seconds. */
+void tutti_observer_destroy(tutti_observer *observer);
 
 /* ---- The cost model ---- */
 

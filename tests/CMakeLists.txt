@@ -45,6 +45,7 @@ add_executable(deny engine/deny.c)
 add_library(yama MODULE engine/yama.c)
 set_target_properties(yama PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
 add_subdirectory(ccl)
+add_subdirectory(profiler)
 add_subdirectory(provider)
 add_subdirectory(stack)
 

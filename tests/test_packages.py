@@ -77,8 +77,9 @@ def try_installation(run, prefix, env):
         programs.append(f"./{face}")
     for program in programs:
         assert run("tutti", "run", "-n", 2, program, env=env).stdout == "2\n2\n"
-    loaded = re.findall(r"\blib(?:tutti|[nm]ccl|mpi)\S* => (.*) \(", run("ldd", *programs, env=env).stdout)
-    assert len(loaded) == 2 * (2 * len(FACES) - 1)
+    plugin = prefix / "lib/libnccl-profiler-tutti.so"
+    loaded = re.findall(r"\blib(?:tutti|[nm]ccl|mpi)\S* => (.*) \(", run("ldd", *programs, plugin, env=env).stdout)
+    assert len(loaded) == 2 * (2 * len(FACES) - 1) + 1
     assert all(Path(library).resolve().is_relative_to(prefix) for library in loaded), loaded
 
     run(prefix / "lib/tutti/mpi/bin/mpicc", "-DFACE_mpi", "user/program.c", "-o", "wrapped", env=env)

@@ -55,7 +55,8 @@ def test_library_exports_the_header_and_nothing_else(run, build):
 
 def test_exported_names_are_recorded_and_none_has_left(run, build, pytestconfig):
     """A name that nobody has recorded could leave unseen. --record adds names, and never drops one."""
-    libraries = {path.name: path for path in build.glob("lib/**/*.so.*") if not path.is_symlink()}
+    paths = [*build.glob("lib/**/*.so.*"), build / "lib/libnccl-profiler-tutti.so"]
+    libraries = {path.name: path for path in paths if not path.is_symlink()}
     records = {path.stem: path for path in ROOT.glob("tests/exports/*.txt")}
     assert sorted(records) == sorted(libraries)
     for name, record in records.items():

@@ -37,6 +37,7 @@ struct engine { /* NOLINT(clang-analyzer-optin.performance.Padding): its fields 
     struct arena_view *view;
     struct peer_info *self;
     struct machine machine;
+    bool only_observes; /* another library's job; see src/comm/observer */
 
     /* The state of the layers above, each opaque outside its folder. */
     struct boot *boot;

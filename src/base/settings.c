@@ -403,6 +403,30 @@ tutti_status tutti_setting(const char *name, char value[TUTTI_SETTING_BYTES])
     return read_setting(setting, &(struct settings){0});
 }
 
+static bool has_alias(const char *name)
+{
+    return strcmp(settings_source(name), name) != 0;
+}
+
+void settings_read_for_observer(struct settings *into)
+{
+    char error[ERROR_BYTES] = "";
+    if (settings_read(into, false) != TUTTI_OK)
+        text_append(error, sizeof error, "%s", tutti_last_error());
+    into->transports = TRANSPORT_SHM | TRANSPORT_TCP;
+    into->timeout = 0;
+    *into->topology_file = '\0';
+    if (has_alias("TUTTI_HOSTID"))
+        *into->host_id = '\0';
+    if (has_alias("TUTTI_DEBUG_FILE"))
+        *into->debug_file = '\0';
+    if (has_alias("TUTTI_DEBUG"))
+        into->debug = LOG_WARN;
+    log_configure((enum log_level)into->debug, into->debug_file);
+    if (strncmp(error, "TUTTI_", strlen("TUTTI_")) == 0)
+        log_line(LOG_WARN, "%s; the default is used", error);
+}
+
 tutti_status settings_override(const char *name, const char *text)
 {
     const struct setting *setting = find_setting(name);

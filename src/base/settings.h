@@ -73,6 +73,10 @@ extern const char *const settings_algorithm_names[];
  * unknown names, and configures the log even without `sets_log`. */
 tutti_status settings_read(struct settings *into, bool sets_log);
 
+/* The same for an engine that only observes NCCL. It takes no NIC, and no variable of NCCL's that would make it write
+ * to NCCL's files or keep quiet. */
+void settings_read_for_observer(struct settings *into);
+
 /* From now on, `text` stands for the environment's value. A text that is invalid is refused. */
 tutti_status settings_override(const char *name, const char *text);
 

@@ -12,7 +12,7 @@ tutti_status boot_open(struct engine *engine)
     if (!boot)
         return fail(TUTTI_ERR_MEMORY, "out of memory");
     engine->self = &boot->self;
-    LISTS_INIT(&boot->nodes, &boot->handovers, &boot->ports, &boot->conns.all);
+    LISTS_INIT(&boot->nodes, &boot->handovers, &boot->ports, &boot->listings, &boot->conns.all);
     conns_serve(engine, CONN_HANDOVER, handover_receive);
     conns_serve(engine, CONN_PORT, port_on_client);
     conns_serve(engine, CONN_BOOTSTRAP, nodes_on_first_message);
@@ -32,7 +32,7 @@ bool bootstraps_are_joined(struct engine *engine)
     list_for_each(struct node, node, &engine->boot->nodes, in_all)
         if (node->rank != NO_RANK)
             return true;
-    return false;
+    return !list_is_empty(&engine->boot->listings);
 }
 
 struct bootstrap_failure bootstraps_last_failure(struct engine *engine)

@@ -10,6 +10,8 @@ struct boot {
     struct peer_info self;
     struct list nodes; /* the roots and ranks of the bootstraps in this process */
     struct list handovers, ports;
+    struct registry *registry; /* NULL unless the engine only observes */
+    struct list listings;      /* the registry's */
     struct bootstrap_failure last_failure;
     double last_failure_until;
     struct interfaces {

@@ -79,7 +79,7 @@ void boot_close(struct engine *engine);
 /* Whether this process is the root of a bootstrap that has not ended, or has a port open. */
 bool bootstraps_are_open(struct engine *engine);
 
-/* Whether a rank of this process is still waiting for its table. */
+/* Whether a rank of this process is still waiting for its table, or may yet learn of others from the registry. */
 bool bootstraps_are_joined(struct engine *engine);
 
 struct bootstrap_failure {

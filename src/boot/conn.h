@@ -9,7 +9,16 @@
 
 enum { WIRE_VERSION = 12 };
 
-enum conn_purpose { CONN_ELECTION, CONN_BOOTSTRAP, CONN_LINK, CONN_FLOW, CONN_HANDOVER, CONN_PORT, CONN_PURPOSES };
+enum conn_purpose {
+    CONN_ELECTION,
+    CONN_BOOTSTRAP,
+    CONN_LINK,
+    CONN_FLOW,
+    CONN_HANDOVER,
+    CONN_PORT,
+    CONN_REGISTRY,
+    CONN_PURPOSES
+};
 
 /* Why a conn failed. */
 enum conn_error {

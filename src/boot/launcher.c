@@ -268,6 +268,64 @@ tutti_status launcher_find(struct launcher *launcher, const struct settings *set
     return status;
 }
 
+/* ---- Another library's job ---- */
+
+static int peek_rank(void)
+{
+    static const char *const names[] = {"RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK", "SLURM_PROCID"};
+    int rank = -1;
+    for (size_t i = 0; i < COUNT_OF(names) && rank < 0; i++)
+        read_number(names[i], "", 0, TUTTI_MAX_RANKS - 1, &rank);
+    return rank;
+}
+
+/* The innermost launcher decides. */
+static bool peek_one_host(void)
+{
+    static const char *const sizes[][2] = {{"LOCAL_WORLD_SIZE", "WORLD_SIZE"},
+                                           {"OMPI_COMM_WORLD_LOCAL_SIZE", "OMPI_COMM_WORLD_SIZE"},
+                                           {"MPI_LOCALNRANKS", "PMI_SIZE"}};
+    for (size_t i = 0; i < COUNT_OF(sizes); i++)
+        if (is_set(sizes[i][0]))
+            return is_number(sizes[i][1], (int)strtol(variable(sizes[i][0]), NULL, 10));
+    return !is_set("MASTER_ADDR") && is_number("SLURM_STEP_NUM_NODES", 1);
+}
+
+/* Open MPI and Hydra start their daemons in a step of Slurm's, which may lack the first host. */
+static void peek_master(struct launcher *launcher)
+{
+    const char *host = variable("MASTER_ADDR"), *id = launcher->settings->comm_id, *colon = strrchr(id, ':');
+    char *job = launcher->job;
+    if (*host) {
+        text_append(launcher->master_host, sizeof launcher->master_host, "%.*s", (int)strcspn(host, SPACES), host);
+        text_append(job, sizeof launcher->job, "/%ld/%s", strtol(variable("MASTER_PORT"), NULL, 10),
+                    variable("TORCHELASTIC_RUN_ID"));
+    } else if (colon) {
+        text_append(launcher->master_host, sizeof launcher->master_host, "%.*s", (int)(colon - id), id);
+        text_append(job, sizeof launcher->job, "%s", colon);
+    } else if (is_set("SLURM_JOB_ID")) {
+        bool is_step = is_set("SLURM_STEP_NODELIST") && !is_set("OMPI_COMM_WORLD_SIZE") && !is_set("MPI_LOCALNRANKS");
+        read_first_host(variable(is_step ? "SLURM_STEP_NODELIST" : "SLURM_JOB_NODELIST"), launcher->master_host,
+                        sizeof launcher->master_host);
+        text_append(job, sizeof launcher->job, "/%s.%s", variable("SLURM_JOB_ID"),
+                    is_step ? variable("SLURM_STEP_ID") : "");
+    }
+}
+
+/* Programs take the ports after MASTER_PORT too, so this one is above those that Linux hands out by default. */
+void launcher_peek(struct launcher *launcher, const struct settings *settings)
+{
+    enum { FIRST_PORT = 61000, PORTS = UINT16_MAX - FIRST_PORT + 1 };
+    *launcher = (struct launcher){settings, .rank = peek_rank(), .is_one_host = peek_one_host(), .job = "observed"};
+    peek_master(launcher);
+    if (launcher->is_one_host)
+        *launcher->master_host = '\0';
+    launcher->master_port =
+        settings->master_port ? settings->master_port : FIRST_PORT + (int)(hash_text(0, launcher->job) % PORTS);
+}
+
+/* ---- The world ---- */
+
 void launcher_note_joined(const struct launcher *launcher)
 {
     claim_take(launcher->claim_key, launcher->is_claim_unique, launcher->share_id); /* PMI lasts until exit too */

@@ -39,6 +39,10 @@ struct launcher {
 /* Fails, naming the launcher, if there is one that Tutti cannot talk to. A rank's child finds none. */
 tutti_status launcher_find(struct launcher *launcher, const struct settings *settings);
 
+/* For a job that another library runs: what the variables alone tell of its rank, or -1, and of a place to meet. It
+ * speaks to no launcher, claims no rank, and picks a port that the job does not use. */
+void launcher_peek(struct launcher *launcher, const struct settings *settings);
+
 /* This process has become the launcher's rank, so its children will not. */
 void launcher_note_joined(const struct launcher *launcher);
 

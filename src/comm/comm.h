@@ -99,6 +99,10 @@ struct tutti_comm { /* NOLINT(clang-analyzer-optin.performance.Padding): its fie
     uint32_t past_shrinks, past_flag_agreements;
     uint64_t full_agreements; /* so far, among all ranks */
 
+    /* Both are NULL unless it stands for another library's; see src/comm/observer. */
+    tutti_observer *observer;
+    void (*receive_for_observer)(tutti_comm *comm, const struct control_message *message, int sender);
+
     char name[NAME_BYTES];
     char cause[ERROR_BYTES];
     struct diag_comm diag;
@@ -113,6 +117,9 @@ enum control_kind {
     CONTROL_CANCEL, /* a send's token, from cancel.c; events.c answers with one of the next two, and that token */
     CONTROL_CANCEL_DONE,
     CONTROL_CANCEL_REFUSED,
+    CONTROL_PROGRESS, /* observer/watch.c's */
+    CONTROL_PROBE,
+    CONTROL_PROBE_REPLY,
     CONTROL_AGREE, /* agree.c's */
     CONTROL_AGREE_ABORT,
     CONTROL_AGREE_AHEAD,

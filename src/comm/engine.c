@@ -51,7 +51,8 @@ static void close_layers(struct engine *engine)
     pool_drain();
 }
 
-static tutti_status start(struct engine *engine)
+/* What an engine that only observes leaves alone: the process's kernels, its pool and its devices. */
+static tutti_status prepare_process(struct engine *engine)
 {
     const struct kernel_set *chosen;
     tutti_status status;
@@ -66,6 +67,16 @@ static tutti_status start(struct engine *engine)
     lock_favour(&engine->lock); /* before there is a second thread, with which the kernel would take milliseconds */
     pool_favour();
     devices_report_current(engine);
+    return TUTTI_OK;
+}
+
+static tutti_status start(struct engine *engine)
+{
+    tutti_status status = TUTTI_OK;
+    if (engine->only_observes)
+        settings_read_for_observer(&engine->settings);
+    else if ((status = prepare_process(engine)))
+        return status;
     LISTS_INIT(&engine->queued, &engine->with_events, &engine->creations);
     contexts_init(engine);
     engine->queued_count = engine->queue_drivers = 0;

@@ -54,6 +54,8 @@ static void handle_message(tutti_comm *comm, struct control_message *message)
         exclusion_receive(comm, message, sender);
     else if (sender != NOBODY && message->kind >= CONTROL_CANCEL && message->kind <= CONTROL_CANCEL_REFUSED)
         handle_cancel(comm, message, sender);
+    else if (sender != NOBODY && message->kind >= CONTROL_PROGRESS && comm->observer)
+        comm->receive_for_observer(comm, message, sender);
     else if (sender != NOBODY)
         diag_receive(&comm->diag, message, sender);
     control_free(message);
@@ -80,7 +82,7 @@ static void handle_losses(tutti_comm *comm)
     bool has_suspect = false;
     for (int rank = 0; comm->members && rank < comm->team.size; rank++) {
         const struct peer *peer = team_used_peer(&comm->team, rank);
-        if (!peer)
+        if (!peer || comm_fate(comm, rank) == FATE_UNSEEN)
             continue;
         bool has_given_up = comm->is_created && link_has_given_up_init(team_address(&comm->team, rank));
         if (peer_is_suspected(peer) && !has_given_up)
@@ -90,7 +92,7 @@ static void handle_losses(tutti_comm *comm)
         else if (peer_state(peer) != PEER_ALIVE && peer_state(peer) != PEER_DROPPED)
             fault_note_left(comm, rank);
     }
-    if (has_suspect && comm->is_created)
+    if (has_suspect && comm->is_created && !comm->observer) /* an observer has no say in who goes on */
         suspicion_review(comm);
 }
 

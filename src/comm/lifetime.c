@@ -23,7 +23,8 @@ tutti_status comm_alloc(struct engine *engine, tutti_comm **allocated, tutti_com
     tutti_status status = engine_enter(engine);
     if (status != TUTTI_OK)
         return status;
-    devices_report_current(engine); /* ncclGetUniqueId() may have started the engine before the device was set */
+    if (!engine->only_observes) /* ncclGetUniqueId() may have started the engine before the device was set */
+        devices_report_current(engine);
     tutti_comm *comm = aligned_alloc(LINE_PAIR, round_up(sizeof *comm, LINE_PAIR));
     if (comm)
         *comm = (tutti_comm){engine,

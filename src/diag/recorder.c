@@ -104,7 +104,8 @@ static struct call_record read_entry(struct history_entry *entry)
 uint32_t history_read(struct history *history, uint64_t *last, uint32_t most, struct call_record *records)
 {
     *last = min_size(*last, load_acquire(&history->started));
-    uint64_t count = min_size(min_size(most, RECORDER_DEPTH), *last), first = *last - count + 1;
+    uint64_t known = *last - min_size(*last, load_relaxed(&history->skipped));
+    uint64_t count = min_size(min_size(most, RECORDER_DEPTH), known), first = *last - count + 1;
     for (uint64_t number = *last; number >= first; number--) /* newest first: a writer may overwrite the oldest */
         records[number - first] = read_entry(history_entry(history, number));
     uint64_t being_written = load_acquire(&history->started) + 1;

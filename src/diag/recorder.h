@@ -25,6 +25,7 @@ struct call_record {
 
 struct history {
     _Atomic uint64_t started; /* the number of the last call; the first is 1 */
+    _Atomic uint64_t skipped; /* there is no record of this call, nor of any before it */
     int64_t untimed_left;     /* calls until the clock is read again; each 4 KiB counts as one more */
     uint64_t stride;
     double clock_read_at;
@@ -130,6 +131,13 @@ static ALWAYS_INLINE uint64_t recorder_message(struct recorder *recorder, enum c
     uint64_t number = load_relaxed(&history->started) + 1;
     store_release(&history_entry(history, number)->detail, (uint64_t)(int64_t)tag);
     return recorder_write_at(recorder, history, number, record_pack(kind, TUTTI_UINT8, OP_NONE, rank), bytes, caller);
+}
+
+/* Counts the next call, `number`, of which nothing is known. */
+static inline void history_skip_to(struct history *history, uint64_t number)
+{
+    store_relaxed(&history->skipped, number);
+    store_release(&history->started, number); /* pairs with history_read() */
 }
 
 /* Times a call that turns out to wait. A call that is timed already keeps its start. */
