@@ -113,7 +113,7 @@ enum collective { ALLREDUCE, REDUCE, REDUCE_SCATTER, BROADCAST, ALLGATHER, ALLTO
 
 static ALWAYS_INLINE bool is_ready(ncclComm_t comm)
 {
-    return comm && comm->state == COMM_OPEN && !comm->async;
+    return likely(comm) && likely(comm->state == COMM_OPEN) && likely(!comm->async);
 }
 
 static ALWAYS_INLINE ncclResult_t check_operation(const char *call, ncclComm_t comm, ncclDataType_t datatype,
@@ -177,10 +177,13 @@ static ALWAYS_INLINE ncclResult_t run(const char *call, enum collective kind, co
                                       cudaStream_t stream)
 {
     if (unlikely(!is_ready(comm) || comm->device.vendor != TUTTI_HOST || !count || (unsigned)datatype >= ncclNumTypes ||
-                 (unsigned)op >= ncclNumOps))
+                 (unsigned)op >= ncclNumOps)) {
+        KEEP_SITE();
         return run_any(call, kind, send, recv, count, datatype, op, root, comm, stream);
+    }
     group.has_data = true;
     group_note_work(comm);
+    KEEP_SITE();
     return from_engine(call, start(kind, comm->tutti, send, recv, count, types[datatype], ops[op], root));
 }
 
@@ -241,9 +244,10 @@ API(ncclResult_t, Scatter, const void *sendbuff, void *recvbuff, size_t count, n
 /* ---- Messages ---- */
 
 /* A receive in a group, and any message to oneself, is checked at the group's end, so it adds a task. */
-static ncclResult_t send_or_recv(const char *call, bool sends, void *buffer, size_t count, ncclDataType_t datatype,
-                                 int peer, ncclComm_t comm, cudaStream_t stream)
+static ALWAYS_INLINE ncclResult_t send_or_recv(const char *call, bool sends, void *buffer, size_t count,
+                                               ncclDataType_t datatype, int peer, ncclComm_t comm, cudaStream_t stream)
 {
+    KEEP_SITE();
     ncclResult_t result = check_operation(call, comm, datatype, stream);
     if (result || (result = check_rank(call, comm, "peer", peer)))
         return result;

@@ -138,11 +138,13 @@ static ncclResult_t init(const char *call, ncclComm_t *comm, int size, const ncc
 
 API(ncclResult_t, CommInitRank, ncclComm_t *comm, int nranks, ncclUniqueId commId, int rank)
 {
+    KEEP_SITE();
     return init(__func__, comm, nranks, &commId, rank, NULL);
 }
 
 API(ncclResult_t, CommInitRankConfig, ncclComm_t *comm, int nranks, ncclUniqueId commId, int rank, ncclConfig_t *config)
 {
+    KEEP_SITE();
     return init(__func__, comm, nranks, &commId, rank, config);
 }
 
@@ -150,6 +152,7 @@ API(ncclResult_t, CommInitRankConfig, ncclComm_t *comm, int nranks, ncclUniqueId
 API(ncclResult_t, CommInitRankScalable, ncclComm_t *comm, int nranks, int rank, int nId, ncclUniqueId *commIds,
     ncclConfig_t *config)
 {
+    KEEP_SITE();
     if (check_pointer(__func__, commIds))
         return ncclInvalidArgument;
     if (nId < 1 || nId > nranks)
@@ -193,6 +196,7 @@ static ncclResult_t wrap_comms(const char *call, ncclComm_t *comms, tutti_comm *
 
 API(ncclResult_t, CommInitAll, ncclComm_t *comms, int ndev, const int *devlist)
 {
+    KEEP_SITE();
     tutti_comm *created[TUTTI_MAX_HOST_RANKS];
     tutti_device devices[TUTTI_MAX_HOST_RANKS], current;
     ncclResult_t result = check_pointer(__func__, comms);
@@ -219,6 +223,7 @@ API(ncclResult_t, CommInitAll, ncclComm_t *comms, int ndev, const int *devlist)
 
 API(ncclResult_t, CommSplit, ncclComm_t comm, int color, int key, ncclComm_t *newcomm, ncclConfig_t *config)
 {
+    KEEP_SITE();
     struct creation creation;
     ncclResult_t result = comm_check(__func__, comm);
     if (result == ncclSuccess && color < NCCL_SPLIT_NOCOLOR)
@@ -232,6 +237,7 @@ API(ncclResult_t, CommSplit, ncclComm_t comm, int color, int key, ncclComm_t *ne
 API(ncclResult_t, CommShrink, ncclComm_t comm, int *excludeRanksList, int excludeRanksCount, ncclComm_t *newcomm,
     ncclConfig_t *config, int shrinkFlags)
 {
+    KEEP_SITE();
     struct creation creation;
     ncclResult_t result = comm_check(__func__, comm);
     if (result == ncclSuccess && shrinkFlags & ~NCCL_SHRINK_ABORT)
@@ -257,6 +263,7 @@ API(ncclResult_t, CommGetUniqueId, ncclComm_t comm, ncclUniqueId *uniqueId)
 API(ncclResult_t, CommGrow, ncclComm_t comm, int nRanks, const ncclUniqueId *uniqueId, int rank, ncclComm_t *newcomm,
     ncclConfig_t *config)
 {
+    KEEP_SITE();
     if (!comm)
         return init(__func__, newcomm, nRanks, uniqueId, rank, config);
     struct creation creation;

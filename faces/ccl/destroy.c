@@ -3,6 +3,7 @@
 
 API(ncclResult_t, CommFinalize, ncclComm_t comm)
 {
+    KEEP_SITE();
     ncclResult_t result = ncclSuccess;
     if (!comm || (result = comm_check(__func__, comm)) || (result = comm_check_not_ending(__func__, comm)))
         return result;

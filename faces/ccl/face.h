@@ -8,6 +8,7 @@
 #include <pthread.h>
 #include <stdatomic.h>
 #include <stdbool.h>
+#include <stdint.h>
 #include <tutti.h>
 
 #define likely(condition) __builtin_expect(!!(condition), 1)
@@ -73,6 +74,17 @@ struct task {
     tutti_envelope envelope;
     tutti_request *attach_request; /* TASK_CREATE: from tutti_comm_attach() */
 };
+
+static inline void caller_restore(const tutti_caller *outer)
+{
+    tutti_current_caller = *outer;
+}
+
+/* Until the block ends, the engine records its operations with the place in the program that has made this call. Only
+ * for an exported function, or one that is always inlined into those. */
+#define KEEP_SITE()                                                                           \
+    __attribute__((cleanup(caller_restore))) const tutti_caller outer = tutti_current_caller; \
+    tutti_current_caller = (intptr_t)__builtin_return_address(0)
 
 /* ---- error.c ---- */
 

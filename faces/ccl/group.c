@@ -151,6 +151,7 @@ API(ncclResult_t, GroupStart, void)
 
 API(ncclResult_t, GroupEnd, void)
 {
+    KEEP_SITE();
     return group_end(__func__, NULL);
 }
 

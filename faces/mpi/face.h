@@ -93,6 +93,7 @@ enum { FIRST_NUMBER = 1 << SLOT_BITS, NUMBER_LIMIT = 4 << SLOT_BITS };
 extern const uintptr_t handle_base; /* in table/handles.c.in */
 extern struct object **object_pages[1 << (SLOT_BITS - PAGE_BITS)];
 extern struct object *predefined_objects[1 << PREDEFINED_BITS];
+extern struct object no_object; /* in each empty entry of both, which saves a test. It has no kind. */
 
 static inline bool is_run_time_number(uintptr_t number)
 {
@@ -111,7 +112,7 @@ static inline struct object **run_time_slot(uintptr_t handle)
 static ALWAYS_INLINE struct object **predefined_slot(uintptr_t handle)
 {
     size_t i = (uint32_t)handle * 0x9e3779b1U >> (32 - PREDEFINED_BITS);
-    while (predefined_objects[i] && unlikely(predefined_objects[i]->handle != handle))
+    while (unlikely(predefined_objects[i]->handle != handle) && predefined_objects[i]->predefined)
         i = (i + 1) % COUNT_OF(predefined_objects);
     return &predefined_objects[i];
 }
@@ -120,11 +121,11 @@ static ALWAYS_INLINE struct object **predefined_slot(uintptr_t handle)
 static ALWAYS_INLINE void *object_find(enum kind kind, uintptr_t handle)
 {
     if (is_run_time_number(handle - handle_base)) {
-        struct object **slot = run_time_slot(handle), *object = slot ? *slot : NULL;
-        return object && object->handle == handle && object->kind == kind ? object : NULL;
+        struct object **slot = run_time_slot(handle), *object;
+        return slot && (object = *slot)->handle == handle && object->kind == kind ? object : NULL;
     }
     struct object *object = *predefined_slot(handle);
-    return object && object->kind == kind ? object : NULL;
+    return object->kind == kind ? object : NULL;
 }
 
 /* In Fortran a handle is an integer. Where predefined handles are addresses (Open MPI), numberings[kind] lists them
@@ -375,11 +376,12 @@ bool tool_is_initialized(void);
 
 /* ---- What the entry points pass ---- */
 
-/* The caller for an entry point that has registered `function`, and that returns to `site`. A site alone in
+/* The caller for an entry point that has registered *function, and that returns to `site`. A site alone in
  * tutti_current_caller comes first: Fortran's entry point has put it there, and then called C's. */
-static ALWAYS_INLINE tutti_caller caller_of(tutti_caller function, const void *site)
+static ALWAYS_INLINE tutti_caller caller_of(const tutti_caller *function, const void *site)
 {
-    return function | (tutti_current_caller > 0 ? tutti_current_caller : (intptr_t)site);
+    tutti_caller caller = tutti_current_caller > 0 ? tutti_current_caller : (intptr_t)site;
+    return caller | *function;
 }
 
 /* Has the engine's reports name `caller`, until caller_leave() is given the result. */

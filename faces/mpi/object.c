@@ -4,7 +4,8 @@
 #include <pthread.h>
 
 struct object **object_pages[1 << (SLOT_BITS - PAGE_BITS)];
-struct object *predefined_objects[1 << PREDEFINED_BITS];
+struct object no_object = {.kind = KIND_COUNT};
+__extension__ struct object *predefined_objects[] = {[0 ... COUNT_OF(predefined_objects) - 1] = &no_object};
 
 #define KIND_ROW(name, words, error_class) {#name, words, error_class},
 static const struct {
@@ -88,7 +89,11 @@ static uint32_t number_alloc(void)
     if (handles.used == 1U << SLOT_BITS)
         process_abort("MPI", "all 16,777,216 handles are in use", MPI_ERR_NO_MEM);
     if (handles.used % (1U << PAGE_BITS) == 0) {
-        object_pages[handles.used >> PAGE_BITS] = allocate(1U << PAGE_BITS, sizeof(struct object *));
+        struct object **page = allocate(1U << PAGE_BITS, sizeof(struct object *));
+        for (size_t i = 0; i < 1U << PAGE_BITS; i++)
+            page[i] = &no_object;
+        atomic_thread_fence(memory_order_release); /* pairs with the dependent loads of an object_find() with no lock */
+        object_pages[handles.used >> PAGE_BITS] = page;
         handles.spare = reallocate(handles.spare, handles.used + (1U << PAGE_BITS), sizeof *handles.spare);
     }
     return FIRST_NUMBER + handles.used++;
@@ -141,7 +146,7 @@ static void handle_free(uintptr_t handle)
     bool locks = !process.serial;
     if (locks)
         face_lock();
-    *run_time_slot(handle) = NULL;
+    *run_time_slot(handle) = &no_object;
     handles.spare[handles.spare_count++] = (uint32_t)(handle - handle_base);
     if (locks)
         face_unlock();
@@ -161,7 +166,7 @@ void objects_visit(enum kind kind, void (*visit)(void *object))
 {
     for (uint32_t slot = 0; slot < handles.used; slot++) {
         struct object *object = *run_time_slot(handle_base + FIRST_NUMBER + slot);
-        if (object && object->kind == kind && !object->predefined)
+        if (object->kind == kind && !object->predefined)
             visit(object);
     }
 }

@@ -260,9 +260,13 @@ SHORT_PATH int mpi_probe(int source, int tag, struct comm *comm, int *flag, stru
                          : message ? tutti_claim(comm->tutti, source, tag, seconds, &envelope, &ticket)
                                    : tutti_probe(comm->tutti, source, tag, seconds, &envelope);
     if (flag)
-        *flag = found == TUTTI_OK;
+        *flag = false;
+    if (likely(found == TUTTI_PENDING))
+        return MPI_SUCCESS;
     if (found != TUTTI_OK)
-        return found == TUTTI_PENDING ? MPI_SUCCESS : fail_engine(found);
+        return fail_engine(found);
+    if (flag)
+        *flag = true;
     if (is_null)
         envelope = (tutti_envelope){MPI_PROC_NULL + comm->first_peer, MPI_ANY_TAG, 0};
     status_set(status, envelope.source - comm->first_peer, envelope.tag, envelope.bytes);

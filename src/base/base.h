@@ -22,6 +22,16 @@
 #define store_relaxed(word, value) atomic_store_explicit(word, value, memory_order_relaxed)
 #define store_release(word, value) atomic_store_explicit(word, value, memory_order_release)
 
+/* For a counter that has one writer at a time. Compilers do not merge the atomic load and store, as x86 can. */
+static ALWAYS_INLINE void add_relaxed(_Atomic uint64_t *counter, uint64_t amount)
+{
+#if defined(__x86_64__)
+    __asm__("addq %1, %0" : "+m"(*(uint64_t *)counter) : "er"(amount) : "cc");
+#else
+    store_relaxed(counter, load_relaxed(counter) + amount);
+#endif
+}
+
 enum {
     CACHE_LINE = 64,
     LINE_PAIR = 128, /* CPUs prefetch cache lines in pairs, so words with different writers stay this far apart */

@@ -100,19 +100,24 @@ static ALWAYS_INLINE bool recv_fast(tutti_comm *comm, void *buffer, size_t room,
 }
 
 /* No packer may run under the lock, so a short message passes through the stack, where its lines are in the cache. */
-static __attribute__((noinline)) bool pass_packed_fast(tutti_comm *comm, struct message message, tutti_receipt *receipt)
+static __attribute__((noinline)) bool send_packed_fast(tutti_comm *comm, struct message message, tutti_receipt *receipt)
+{
+    _Alignas(CACHE_LINE) char stream[SHORT_PAYLOAD_BYTES];
+    const tutti_packer *packer = message.buffer;
+    if (message.bytes > sizeof stream || !message.bytes)
+        return false;
+    packer->pack(packer, 0, stream, message.bytes);
+    return send_fast(comm, stream, message.bytes, message.rank, message.tag, false, receipt, message.caller) ==
+           FAST_SEND_DONE;
+}
+
+static __attribute__((noinline)) bool recv_packed_fast(tutti_comm *comm, struct message message)
 {
     _Alignas(CACHE_LINE) char stream[SHORT_PAYLOAD_BYTES];
     const tutti_packer *packer = message.buffer;
     tutti_envelope found;
-    if (message.bytes > sizeof stream || !message.bytes)
-        return false;
-    if (message.kind == REQUEST_SEND) {
-        packer->pack(packer, 0, stream, message.bytes);
-        return send_fast(comm, stream, message.bytes, message.rank, message.tag, false, receipt, message.caller) ==
-               FAST_SEND_DONE;
-    }
-    if (!recv_fast(comm, stream, message.bytes, message.rank, message.tag, &found, message.caller))
+    if (message.bytes > sizeof stream || !message.bytes ||
+        !recv_fast(comm, stream, message.bytes, message.rank, message.tag, &found, message.caller))
         return false;
     if (found.bytes)
         packer->unpack(packer, 0, stream, found.bytes);
@@ -240,7 +245,7 @@ static ALWAYS_INLINE tutti_status submit(tutti_comm *comm, struct message messag
     bool may_be_fast = sends ? !message.is_synchronous : !handle && message.rank >= 0;
     enum fast_send sent = FAST_SEND_UNFIT;
     if (may_be_fast && unlikely(packed)) {
-        if (pass_packed_fast(comm, message, receipt))
+        if (sends ? send_packed_fast(comm, message, receipt) : recv_packed_fast(comm, message))
             return TUTTI_OK;
     } else if (may_be_fast && sends) {
         if ((sent = send_fast(comm, message.buffer, bytes, message.rank, message.tag, handle, receipt,
@@ -254,7 +259,7 @@ static ALWAYS_INLINE tutti_status submit(tutti_comm *comm, struct message messag
                   : submit_in_general(comm, message, NULL);
 }
 
-/* This and recv_into_any_memory() have their own copies of submit(), so that the host's paths save no registers for a
+/* This and recv_in_general() have their own copies of submit(), so that the host's paths save no registers for a
  * driver's call. */
 static __attribute__((noinline)) tutti_status send_from_any_memory(tutti_comm *comm, const void *send, size_t count,
                                                                    tutti_type type, int destination, int tag,
@@ -313,30 +318,29 @@ tutti_status tutti_send_synchronous(tutti_comm *comm, const void *send, size_t c
     return submit(comm, message, count, type, type & TUTTI_ANY_MEMORY ? ANY_MEMORY_FLAGS : 0, request, NULL);
 }
 
-static __attribute__((noinline)) tutti_status recv_into_any_memory(tutti_comm *comm, void *recv, size_t count,
-                                                                   tutti_type type, int source, int tag,
-                                                                   tutti_envelope *envelope, tutti_request **request,
-                                                                   tutti_caller caller)
-{
-    struct message message = {REQUEST_RECV, recv, .rank = source, tag, envelope, .caller = caller};
-    return submit(comm, message, count, type, ANY_MEMORY_FLAGS, request, NULL);
-}
-
 static __attribute__((noinline)) tutti_status recv_in_general(tutti_comm *comm, void *recv, size_t count,
                                                               tutti_type type, int source, int tag,
                                                               tutti_envelope *envelope, tutti_request **request,
                                                               tutti_caller caller)
 {
-    if (unlikely(type & TUTTI_ANY_MEMORY))
-        return recv_into_any_memory(comm, recv, count, type, source, tag, envelope, request, caller);
     struct message message = {REQUEST_RECV, recv, .rank = source, tag, envelope, .caller = caller};
-    return submit(comm, message, count, type, 0, request, NULL);
+    return submit(comm, message, count, type, type & TUTTI_ANY_MEMORY ? ANY_MEMORY_FLAGS : 0, request, NULL);
+}
+
+static __attribute__((noinline)) tutti_status recv_blocking_on_host(tutti_comm *comm, void *recv, size_t count,
+                                                                    tutti_type type, int source, int tag,
+                                                                    tutti_envelope *envelope, tutti_caller caller)
+{
+    struct message message = {REQUEST_RECV, recv, .rank = source, tag, envelope, .caller = caller};
+    return submit(comm, message, count, type, 0, NULL, NULL);
 }
 
 /* A receive that is posted ahead is the commonest call of all, and the rest of submit() would cost it its registers. */
 tutti_status tutti_recv(tutti_comm *comm, void *recv, size_t count, tutti_type type, int source, int tag,
                         tutti_envelope *envelope, tutti_request **request)
 {
+    if (!request && !(type & TUTTI_ANY_MEMORY))
+        return recv_blocking_on_host(comm, recv, count, type, source, tag, envelope, entry_caller());
     if (!request || type != TUTTI_UINT8 || !recv || count > PTRDIFF_MAX || !comm || !load_acquire(&comm->is_open) ||
         (unsigned)source + 1 > (unsigned)comm->team.size || tag < TUTTI_ANY_TAG || group_depth || comm->proxy)
         return recv_in_general(comm, recv, count, type, source, tag, envelope, request, entry_caller());

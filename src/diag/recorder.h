@@ -79,8 +79,8 @@ static ALWAYS_INLINE uint64_t recorder_write_at(struct recorder *recorder, struc
     if (unlikely((history->untimed_left -= 1 + (int64_t)(bytes >> 12)) < 0))
         history_read_clock(history, entry, packed);
     store_release(&history->started, number);
-    store_relaxed(&count->calls, load_relaxed(&count->calls) + 1);
-    store_relaxed(&count->bytes, load_relaxed(&count->bytes) + bytes);
+    add_relaxed(&count->calls, 1);
+    add_relaxed(&count->bytes, bytes);
     return number;
 }
 

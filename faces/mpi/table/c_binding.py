@@ -125,7 +125,7 @@ def as_caller(function: Function, statements: list[str], site: str = RETURN_ADDR
     """The statements, with the engine's reports giving this function and that site meanwhile."""
     if not function.is_caller():
         return statements
-    caller = f"caller_of(callers[CALLER_{caller_name(function)}], {site})"
+    caller = f"caller_of(&callers[CALLER_{caller_name(function)}], {site})"
     return [f"tutti_caller outer = caller_enter({caller});", *statements, "caller_leave(outer);"]
 
 

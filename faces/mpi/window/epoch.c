@@ -310,8 +310,8 @@ static NOINLINE int flush_in_general(int rank, struct win *win, int flushing)
 /* After direct accesses, only the fence of complete() is left to do. */
 SHORT_PATH int mpi_win_flush(int rank, struct win *win, int flushing)
 {
-    if (!process.serial || flushing == FLUSH_AND_UNLOCK || (unsigned)rank >= (unsigned)win->group->size ||
-        win->targets[rank].lock == UNLOCKED || win->targets[rank].is_dirty || win->oldest)
+    if (unlikely(!process.serial || flushing == FLUSH_AND_UNLOCK || (unsigned)rank >= (unsigned)win->group->size ||
+                 win->targets[rank].lock == UNLOCKED || win->targets[rank].is_dirty || win->oldest))
         return flush_in_general(rank, win, flushing);
     atomic_thread_fence(memory_order_seq_cst);
     return MPI_SUCCESS;

@@ -27,9 +27,9 @@ static const struct data_names result_names = {"result_addr", "result_count", "r
 
 /* A spin lock. The holder updates at most PIECE_BYTES, but may have been descheduled or have died, so the loop
  * yields and checks the communicator. */
-static int accumulate_lock(struct win *win, struct control *control)
+static ALWAYS_INLINE int accumulate_lock(struct win *win, struct control *control)
 {
-    for (unsigned tries = 1; atomic_exchange_explicit(&control->accumulate_lock, true, memory_order_acquire);)
+    for (unsigned tries = 1; unlikely(atomic_exchange_explicit(&control->accumulate_lock, true, memory_order_acquire));)
         while (atomic_load_explicit(&control->accumulate_lock, memory_order_relaxed))
             if (++tries % 256 == 0 && sched_yield() == 0)
                 TRY(engine_result(tutti_comm_status(win->tutti)));

@@ -157,14 +157,18 @@ tutti_status tutti_comm_attach(tutti_comm *comm, tutti_device device, tutti_requ
     status = TUTTI_ERR_MEMORY;
     if (attachment && proxy) {
         proxy->comm = comm;
-        list_init(&proxy->works);
+        for (int lane = 0; lane < HOST_LANES; lane++)
+            list_init(&proxy->works[lane]);
         *attachment = (struct attachment){comm, proxy, OPENING, .own = {device}};
         int depth = group_depth;
+        tutti_caller outer = tutti_current_caller;
         group_depth = 0;
+        tutti_current_caller = entry_caller(); /* for the task's collectives */
         comm_hold(comm);
         if ((status = tutti_task_start(step, attachment, &own)) != TUTTI_OK)
             comm_release(comm);
         group_depth = depth;
+        tutti_current_caller = outer;
     }
     if (status != TUTTI_OK) {
         free(attachment);

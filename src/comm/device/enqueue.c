@@ -29,8 +29,8 @@ static void post_host_ops(struct work *works)
         struct proxy *proxy = proxy_of(work);
         if (work->forwards && work->capture)
             proxy->has_graphs = true;
-        if (!work_is_message(work)) {
-            list_append(&proxy->works, &work->in_proxy);
+        if (!work_is_message(work) || work->forwards) {
+            list_append(&proxy->works[work->lane], &work->in_proxy);
             work->references += 1 + (work->forwards && work->capture);
         }
         if (work->forwards)

@@ -91,6 +91,26 @@ static bool finish_piece(struct proxy *proxy, int lane)
     return true;
 }
 
+/* The device posts only a message's size and peer, so its work is the first in the lane that has those. One that a
+ * graph may replay goes to the back, since the others of that graph come first. */
+static tutti_caller take_caller(struct proxy *proxy, int lane, uint64_t post)
+{
+    tutti_caller caller = NO_CALLER;
+    engine_lock(proxy->comm->engine);
+    list_for_each(struct work, work, &proxy->works[lane], in_proxy) {
+        if (forward_post(work) != post)
+            continue;
+        caller = work->caller;
+        if (work->capture)
+            list_move(&proxy->works[lane], &work->in_proxy);
+        else
+            work_release(work);
+        break;
+    }
+    engine_unlock(proxy->comm->engine);
+    return caller;
+}
+
 static bool start_piece(struct proxy *proxy, int lane)
 {
     struct proxy_lane *own = &proxy->lanes[lane];
@@ -100,8 +120,10 @@ static bool start_piece(struct proxy *proxy, int lane)
     size_t bytes = post / TUTTI_MAX_RANKS - 1, most = forward_message_piece(&proxy->context);
     struct span piece = {forward_slot(&proxy->context, lane, own->piece, SEND), piece_size(bytes, own->piece, most)};
     own->pieces = count_pieces(bytes, most);
+    if (own->piece == 0)
+        own->caller = take_caller(proxy, lane, post);
     tutti_status status = piece_submit(proxy->comm, lane % 2 ? REQUEST_SEND : REQUEST_RECV,
-                                       (int)(post % TUTTI_MAX_RANKS), piece, bytes, NO_CALLER, &own->request);
+                                       (int)(post % TUTTI_MAX_RANKS), piece, bytes, own->caller, &own->request);
     if (status != TUTTI_OK)
         device_fail(proxy->comm, status, lane % 2 ? "send" : "recv");
     return true;

@@ -6,6 +6,24 @@
 static const double comparing_seconds = 1; /* for the diagnosis to explain a mismatch that the kernel has found */
 static const double hold_seconds = 1;      /* for a program that polls for errors to act before its stream goes on */
 
+/* A kernel does not say which call it is in. So the site is known only if all recent calls like it have the same. */
+static tutti_caller find_site(struct recorder *recorder, enum call_kind kind, int rank, size_t bytes)
+{
+    struct call_record records[RECORDER_DEPTH];
+    struct history *history = kind < CALL_SEND ? &recorder->collectives : &recorder->messages;
+    uint64_t last = UINT64_MAX, site = 0;
+    for (uint32_t i = history_read(history, &last, RECORDER_DEPTH, records); i-- > 0;) {
+        const struct call_record *record = &records[i];
+        if (record->kind % RECORD_VARIED != kind || (kind >= CALL_SEND && record->rank != rank) ||
+            (kind == CALL_RECV && record->bytes != bytes))
+            continue;
+        if (site && site != record->site)
+            return NO_CALLER;
+        site = record->site;
+    }
+    return (tutti_caller)site;
+}
+
 /* While a collective is in the host's queue, its own watchdog gives the better diagnosis. */
 void watch_wait(tutti_comm *comm, struct watched_wait *wait, enum call_kind kind, int rank, size_t bytes)
 {
@@ -15,8 +33,12 @@ void watch_wait(tutti_comm *comm, struct watched_wait *wait, enum call_kind kind
     if (is_queued || wait->awaited.rank != rank)
         watch_end(comm, wait);
     wait->awaited = (struct transfer){.bytes = kind == CALL_RECV ? bytes : 0, .rank = rank, .status = TUTTI_PENDING};
-    if (!is_queued)
-        watchdog_check(&wait->watchdog, comm, kind, &wait->awaited);
+    if (is_queued)
+        return;
+    tutti_caller outer = tutti_current_caller;
+    tutti_current_caller = caller_function(outer) ? outer : find_site(&comm->diag.recorder, kind, rank, bytes);
+    watchdog_check(&wait->watchdog, comm, kind, &wait->awaited);
+    tutti_current_caller = outer;
 }
 
 void watch_end(tutti_comm *comm, struct watched_wait *wait)
