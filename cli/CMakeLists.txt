@@ -9,7 +9,8 @@ add_executable(tutti_cli
   run/mpi_launcher.c run/mpirun.c run/mpirun_environment.c run/mpirun_rank.c run/options.c run/output.c run/pattern.c
   run/plan.c run/policy.c run/rankfile.c run/run.c run/slurm.c run/spawn.c run/text_file.c run/time_limit.c
   run/topology.c run/variables.c
-  watch/jobs.c watch/prometheus.c watch/rails.c watch/rates.c watch/status.c watch/text.c watch/top.c)
+  watch/jobs.c watch/prometheus.c watch/rails.c watch/rates.c watch/stacks.c watch/status.c watch/text.c
+  watch/top.c)
 target_include_directories(tutti_cli PRIVATE .)
 target_link_libraries(tutti_cli PRIVATE tutti PkgConfig::hwloc PkgConfig::jansson Threads::Threads m util)
 set_target_properties(tutti_cli PROPERTIES OUTPUT_NAME tutti INSTALL_RPATH "$ORIGIN/../lib")

@@ -737,6 +737,34 @@ tutti_status tutti_job_counters_each(const tutti_job *job, void (*visit)(const t
                                      void *context);
 tutti_status tutti_job_write_trace(const tutti_job *job, const char *path);
 
+/* Asks where the ranks that the verdict blames are, and calls `visit` with a line for each, like "rank 2 is in fetch
+ * (data.py:88), from step (train.py:141)". With `may_stop`, a native thread that is running and cannot be sampled is
+ * stopped for a moment, which can interrupt a system call. It takes 3 seconds at most. */
+tutti_status tutti_job_places_each(const tutti_job *job, int may_stop, void (*visit)(const char *line, void *context),
+                                   void *context);
+
+typedef struct tutti_frame {
+    const char *function;
+    const char *file; /* of the source or, if `line` is 0, the executable or library; a long path loses its start */
+    int line;
+} tutti_frame;
+
+/* The stack that some ranks have in common. */
+typedef struct tutti_stack {
+    const char *who; /* like "ranks 0-1,3" */
+    size_t rank_count;
+    const int *ranks; /* the global ones, ascending */
+    size_t frame_count;
+    const tutti_frame *frames; /* the innermost first, but none from inside a call of Tutti's */
+    int is_cut;                /* its outer frames are missing */
+    const char *problem;       /* why it has no frames; or "" */
+} tutti_stack;
+
+/* Asks all ranks for their stacks, as with `may_stop`, and calls `visit` with each different one, the rarest first. A
+ * host has 10 seconds to read them. */
+tutti_status tutti_job_stacks_each(const tutti_job *job, void (*visit)(const tutti_stack *stack, void *context),
+                                   void *context);
+
 /* ---- Observing another library ---- */
 
 /* One rank of a communicator that another library runs, such as NVIDIA's NCCL. It is told of that rank's calls, and

@@ -7,16 +7,18 @@
 
 enum { MAX_ROWS = 16, MAX_QUIET_COMMS = 4 };
 
-static const char usage[] = "Usage: tutti status [--all] [--json] [--trace FILE] [PID]\n\n"
+static const char usage[] = "Usage: tutti status [--all] [--stacks] [--json] [--trace FILE] [PID]\n\n"
                             "Asks this user's jobs on this host, or the one with process PID, what each rank\n"
-                            "is doing, and gives a verdict. A * marks the ranks that are at fault.\n\n"
+                            "is doing, and gives a verdict with the culprit's line of code. A * marks the\n"
+                            "ranks that are at fault.\n\n"
                             "Options:\n"
                             "  --all         a line for every rank of every communicator, and every failed rail\n"
+                            "  --stacks      also all ranks' stacks; a running thread may be stopped for a moment\n"
                             "  --json        the same as JSON\n"
                             "  --trace FILE  also write the ranks' last calls, as a trace that Perfetto opens\n";
 
 struct view {
-    bool shows_all;
+    bool shows_all, shows_stacks;
     json_t *jobs; /* NULL for text */
     const char *trace;
     int count;
@@ -73,11 +75,10 @@ static void print_comm(FILE *stream, const tutti_rank_state *first, const tutti_
     }
 }
 
-void status_print_job(FILE *stream, const tutti_job *job, bool shows_all)
+static void print_tables(FILE *stream, const tutti_job *job, bool shows_all)
 {
     int quiet = 0, hidden = 0;
     json_t *rails = rails_of_job(job);
-    watch_print_heading(stream, job);
     rails_print_faults(stream, rails, shows_all);
     json_decref(rails);
     for (const tutti_rank_state *first = job->ranks, *end; first < job->ranks + job->rank_count; first = end) {
@@ -119,12 +120,24 @@ static json_t *job_as_json(const tutti_job *job)
 static void show_job(const tutti_job *job, void *context)
 {
     struct view *view = context;
+    json_t *places = stacks_find_places(job, view->shows_stacks);
+    json_t *stacks = view->shows_stacks ? stacks_of_job(job) : NULL;
     if (view->jobs) {
-        json_array_append_new(view->jobs, job_as_json(job));
+        json_t *all = job_as_json(job);
+        json_object_set(all, "places", places);
+        if (stacks)
+            json_object_set(all, "stacks", stacks);
+        json_array_append_new(view->jobs, all);
     } else {
         fputs(view->count ? "\n\n" : "", stdout);
-        status_print_job(stdout, job, view->shows_all);
+        watch_print_heading(stdout, job);
+        for (size_t i = 0; i < json_array_size(places); i++)
+            puts(json_string_value(json_array_get(places, i)));
+        print_tables(stdout, job, view->shows_all);
+        stacks_print(stdout, stacks);
     }
+    json_decref(places);
+    json_decref(stacks);
     if (view->count++ == 0 && view->trace && tutti_job_write_trace(job, view->trace) != TUTTI_OK)
         cli_fail("%s", tutti_last_error());
 }
@@ -132,11 +145,12 @@ static void show_job(const tutti_job *job, void *context)
 int status_main(int argc, char **argv)
 {
     static const struct option options[] = {
-        {"all", 0, NULL, 'a'}, {"json", 0, NULL, 'j'}, {"trace", 1, NULL, 't'}, {"help", 0, NULL, 'h'}, {0}};
+        {"all", 0, NULL, 'a'}, {"stacks", 0, NULL, 's'}, {"json", 0, NULL, 'j'}, {"trace", 1, NULL, 't'}, {"help", 0, NULL, 'h'}, {0}};
     struct view view = {0};
     int pid = 0;
     for (int option; (option = watch_next_option(argc, argv, options, usage, &pid)) != -1;) {
         view.shows_all |= option == 'a';
+        view.shows_stacks |= option == 's';
         view.jobs = option == 'j' && !view.jobs ? json_array() : view.jobs;
         view.trace = option == 't' ? optarg : view.trace;
     }

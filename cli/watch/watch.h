@@ -30,9 +30,13 @@ struct json_t *rails_of_job(const tutti_job *job);
  * that are at fault. Returns the number of lines. */
 int rails_print_faults(FILE *stream, const struct json_t *rails, bool shows_all);
 
-/* ---- status.c ---- */
+/* ---- stacks.c ---- */
 
-void status_print_job(FILE *stream, const tutti_job *job, bool shows_all); /* it needs the counters */
+/* Each asks the job, and returns an array: of lines on the ranks that its verdict blames, and of its different stacks. */
+struct json_t *stacks_find_places(const tutti_job *job, bool may_stop);
+struct json_t *stacks_of_job(const tutti_job *job);
+
+void stacks_print(FILE *stream, const struct json_t *stacks); /* NULL is allowed */
 
 /* ---- rates.c ---- */
 

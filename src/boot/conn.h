@@ -7,7 +7,7 @@
 #include "boot/address.h"
 #include "boot/key.h"
 
-enum { WIRE_VERSION = 12 };
+enum { WIRE_VERSION = 13 };
 
 enum conn_purpose {
     CONN_ELECTION,

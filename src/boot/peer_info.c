@@ -8,9 +8,10 @@
 #include <sodium.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
-_Static_assert(sizeof(struct peer_info) == 264, "peer info has no padding, and changes only with WIRE_VERSION");
+_Static_assert(sizeof(struct peer_info) == 272, "peer info has no padding, and changes only with WIRE_VERSION");
 
 uint64_t random_word(void)
 {
@@ -27,6 +28,12 @@ uint64_t machine_id(void)
     if (!id)
         id = hash_text(0, read_line("/proc/sys/kernel/random", "boot_id", line, sizeof line));
     return id;
+}
+
+uint64_t pid_namespace_id(void)
+{
+    struct stat file;
+    return stat("/proc/self/ns/pid", &file) == 0 ? file.st_ino : 0;
 }
 
 /* The lowest CPU quota of a cgroup and its ancestors, in cores, under cgroup v1 or v2. */
@@ -123,6 +130,7 @@ tutti_status peer_info_init(struct engine *engine)
         .machine = machine_id(),
         .shm_domain = engine->settings.transports & TRANSPORT_SHM ? hash_text(0, engine->settings.host_id) | 1 : 0,
         .pid = getpid(),
+        .pid_namespace = pid_namespace_id(),
         .rates = nic_rates_of_host(&engine->settings),
     };
     gethostname(host, sizeof host - 1);

@@ -19,6 +19,7 @@ struct peer_info {
     char host[48];
     uint32_t core_cache_bytes; /* as in struct machine */
     uint32_t numa_node;        /* the first that the process may run on */
+    uint64_t pid_namespace;
 };
 
 /* Fills in engine->machine and *engine->self, apart from its port. */
@@ -29,6 +30,7 @@ bool peer_info_validate(struct peer_info *info);
 
 uint64_t random_word(void);
 uint64_t machine_id(void);
+uint64_t pid_namespace_id(void);
 
 void machine_describe(fact_visitor *visit, void *context);
 

@@ -79,9 +79,12 @@ struct diag_comm {
         /* The failure that is being explained. */
         tutti_status status; /* TUTTI_OK if no failure is being explained */
         uint64_t number;     /* a collective whose arguments are known to differ, or 0 */
-        double started_at;
+        int other_rank;      /* whose call that differs from, or NOBODY */
+        double started_at, due;
         bool is_reporter;
         struct timer timer, deadline;
+
+        struct finding *finding; /* a warning or a cause that waits for its suspects' stacks; or NULL */
     } diagnosis;
     struct recorder recorder; /* needs no lock */
 };

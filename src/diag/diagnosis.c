@@ -18,14 +18,25 @@ static const double deadlock_seconds = 1.5; /* a wait this long is checked for a
 static const double stall_timeout = 0.5, quiet_seconds = 0.6;
 static const double missing_rank_seconds = 0.6, retry_seconds = 0.03; /* to await ranks that lack the call */
 static const double overrun_seconds = 0.8;
+static const double stacks_allowed_seconds = 2.8; /* more than a query for stacks can take */
 
 /* A query reads all of a process's communicators, so thousands that wait must not start one each at once. */
 static const double rest_per_comm = 20e-6;
 
 enum { MAX_DEFERRALS = 3, MAX_FINAL_REPORTS = 64 };
 
+/* What a query has found. It is reported once a second query has brought the suspects' stacks. */
+struct finding {
+    struct query *query;
+    bool is_failure;
+    struct snapshot snapshot; /* which `suspects` point into */
+    struct suspects suspects;
+    char text[ERROR_BYTES];
+};
+
 struct cause_message {
     int32_t status;
+    uint32_t awaits_stacks; /* so the reporter needs more time */
     char cause[ERROR_BYTES];
 };
 
@@ -78,9 +89,28 @@ static void cancel_query(struct diagnosis *diagnosis)
     diagnosis->query = NULL;
 }
 
+static void finding_free(struct finding *finding)
+{
+    query_cancel(finding->query);
+    snapshot_free(&finding->snapshot);
+    free(finding);
+}
+
+/* The other ranks have been told that a stall is logged, so it must be, with or without its stacks. */
+static void drop_finding(struct diagnosis *diagnosis)
+{
+    if (!diagnosis->finding)
+        return;
+    if (!diagnosis->finding->is_failure)
+        log_later(LOG_WARN, "%s", diagnosis->finding->text);
+    finding_free(diagnosis->finding);
+    diagnosis->finding = NULL;
+}
+
 static void stop(struct diagnosis *diagnosis)
 {
     cancel_query(diagnosis);
+    drop_finding(diagnosis);
     timer_cancel(&diagnosis->timer);
     timer_cancel(&diagnosis->deadline);
 }
@@ -102,6 +132,31 @@ static void set_note(struct diag_comm *comm, const char *text)
 {
     snprintf(comm->note, sizeof comm->note, "%.*s", ERROR_BYTES - 1, text);
     text_sanitize(comm->note);
+}
+
+/* Asks for the suspects' stacks, and takes over the snapshot. Returns false, and takes nothing, if none can be had.
+ * Only a job that is failing anyway may have its threads stopped. */
+static bool ask_for_stacks(struct diag_comm *comm, struct finding found, query_handler *handler)
+{
+    struct report_options options = {.stacks.may_stop = found.is_failure};
+    drop_finding(&comm->diagnosis);
+    struct finding *finding =
+        suspects_request(&found.suspects, &found.snapshot, &options.stacks) ? malloc(sizeof *finding) : NULL;
+    if (!finding || !(found.query = query_start(comm, &options, QUERY_USER, QUERY_SECONDS, handler, comm))) {
+        free(finding);
+        return false;
+    }
+    *finding = found;
+    comm->diagnosis.finding = finding;
+    return true;
+}
+
+static struct finding *take_finding(struct diag_comm *comm)
+{
+    struct finding *finding = comm->diagnosis.finding;
+    comm->diagnosis.finding = NULL;
+    finding->query = NULL; /* it has ended */
+    return finding;
 }
 
 /* ---- Failures ---- */
@@ -144,22 +199,57 @@ static void write_trace(const char *setting, const struct snapshot *snapshot, co
         log_line(LOG_WARN, "%s", tutti_last_error());
 }
 
+static void set_deadline(struct diag_comm *comm, double seconds)
+{
+    comm->diagnosis.due = clock_now() + seconds;
+    timer_set(comm->team->engine, &comm->diagnosis.deadline, seconds, fail_now);
+}
+
+static void send_cause(struct diag_comm *comm, bool awaits_stacks)
+{
+    struct cause_message diagnosed = {comm->diagnosis.status, awaits_stacks, ""};
+    text_append(diagnosed.cause, sizeof diagnosed.cause, "%s", comm->note);
+    send_to_all(comm, NOBODY, CONTROL_CAUSE, &diagnosed, sizeof diagnosed);
+}
+
 /* A rank that fails may end the job, so the communicator fails only once the trace is written. A slow disk may make the
  * other ranks' deadlines fire first, so they are sent the cause before the write. */
-static void report_failure(struct diag_comm *comm, const struct snapshot *snapshot)
+static void report_failure(struct diag_comm *comm, struct finding *finding, const struct snapshot *stacks)
 {
     struct engine *engine = comm->team->engine;
     uint32_t serial = comm->serial;
-    struct cause_message diagnosed = {comm->diagnosis.status, ""};
-    text_append(diagnosed.cause, sizeof diagnosed.cause, "%s", comm->note);
+    text_append_places(finding->text, &finding->suspects, stacks);
+    set_note(comm, finding->text);
     if (wants_trace(engine->settings.trace)) {
-        send_to_all(comm, NOBODY, CONTROL_CAUSE, &diagnosed, sizeof diagnosed);
+        send_cause(comm, false);
         engine_unlock(engine);
-        write_trace(engine->settings.trace, snapshot, diagnosed.cause);
+        write_trace(engine->settings.trace, &finding->snapshot, finding->text);
         engine_lock(engine);
     }
     if (diag_comm_find(engine, serial))
         fail_now(&comm->diagnosis.deadline);
+    snapshot_free(&finding->snapshot);
+}
+
+static void on_failure_stacks(void *owner, struct snapshot *stacks)
+{
+    struct finding *finding = take_finding(owner);
+    report_failure(owner, finding, stacks);
+    free(finding);
+    snapshot_free(stacks);
+}
+
+/* A rank of each side or, if the records match and only the sizes of blocks differ, the two that have found that. */
+static void suspect_both_sides(struct finding *found, const struct diag_comm *comm, const struct rank_status *own,
+                               const struct mismatch *mismatch)
+{
+    const struct diagnosis *diagnosis = &comm->diagnosis;
+    found->suspects = mismatch->suspects;
+    if (found->suspects.count || diagnosis->other_rank == NOBODY)
+        return;
+    suspect_of_collective(&found->suspects, snapshot_find(&found->snapshot, own, diagnosis->other_rank),
+                          diagnosis->number);
+    suspect_of_collective(&found->suspects, own, diagnosis->number);
 }
 
 static void query_failure(struct timer *timer);
@@ -170,19 +260,27 @@ static void on_failure_snapshot(void *owner, struct snapshot *snapshot)
     struct diagnosis *diagnosis = &comm->diagnosis;
     const struct rank_status *own = find_own(snapshot, comm);
     struct mismatch mismatch = {diagnosis->number};
-    char cause[ERROR_BYTES] = "";
+    struct finding found = {.is_failure = true, *snapshot};
     diagnosis->query = NULL;
-    if (own && !comm->may_diverge && diagnose_mismatch(snapshot, own, &mismatch, cause))
+    if (own && !comm->may_diverge && diagnose_mismatch(snapshot, own, &mismatch, found.text))
         diagnosis->status = TUTTI_ERR_MISMATCH;
+    if (own && !comm->may_diverge && diagnosis->status == TUTTI_ERR_MISMATCH)
+        suspect_both_sides(&found, comm, own, &mismatch);
     else if (own && diagnosis->status == TUTTI_ERR_TIMEOUT && status_wait(own))
-        diagnose_stall(snapshot, own, cause);
-    if (*cause)
-        set_note(comm, cause);
-    if (mismatch.has_missing_rank && clock_now() < diagnosis->started_at + missing_rank_seconds)
+        found.suspects = diagnose_stall(snapshot, own, found.text).suspects;
+    if (*found.text)
+        set_note(comm, found.text);
+    memcpy(found.text, comm->note, sizeof found.text);
+
+    if (mismatch.has_missing_rank && clock_now() < diagnosis->started_at + missing_rank_seconds) {
         timer_set(comm->team->engine, &diagnosis->timer, retry_seconds, query_failure);
-    else
-        report_failure(comm, snapshot);
-    snapshot_free(snapshot);
+        snapshot_free(snapshot);
+    } else if (ask_for_stacks(comm, found, on_failure_stacks)) {
+        set_deadline(comm, stacks_allowed_seconds);
+        send_cause(comm, true);
+    } else {
+        report_failure(comm, &found, &(struct snapshot){0});
+    }
 }
 
 /* Starts the query that explains a failure, unless another rank's query may still be under way. */
@@ -205,13 +303,13 @@ static void set_cause(struct diag_comm *comm, tutti_status status, const char *c
 {
     if (comm->diagnosis.status == TUTTI_OK) {
         comm->diagnosis.started_at = clock_now();
-        timer_set(comm->team->engine, &comm->diagnosis.deadline, time_allowed(status), fail_now);
+        set_deadline(comm, time_allowed(status));
     }
     comm->diagnosis.status = status;
     set_note(comm, cause);
 }
 
-static void explain(struct diag_comm *comm, tutti_status status, const char *cause, uint64_t number)
+static void explain(struct diag_comm *comm, tutti_status status, const char *cause, uint64_t number, int other_rank)
 {
     struct diagnosis *diagnosis = &comm->diagnosis;
     if (comm->failure)
@@ -219,8 +317,9 @@ static void explain(struct diag_comm *comm, tutti_status status, const char *cau
     if (diagnosis->status == TUTTI_OK) {
         set_cause(comm, status, cause);
         diagnosis->number = number;
+        diagnosis->other_rank = other_rank;
         timer_set(comm->team->engine, &diagnosis->timer, start_delay(comm), query_failure);
-    } else if (clock_now() > diagnosis->started_at + time_allowed(diagnosis->status) + 0.1) {
+    } else if (clock_now() > diagnosis->due + 0.1) {
         fail_now(&diagnosis->deadline); /* the service thread has missed the deadline */
     }
 }
@@ -230,7 +329,7 @@ void diag_explain(struct diag_comm *comm, tutti_status status, const char *cause
     if (is_certain && comm->diagnosis.status == TUTTI_OK && !wants_trace(comm->team->engine->settings.trace))
         comm->fail_everywhere(comm, status, cause);
     else
-        explain(comm, status, cause, 0);
+        explain(comm, status, cause, 0, NOBODY);
 }
 
 void diag_explain_mismatch(struct diag_comm *comm, const struct call *call, int rank)
@@ -243,7 +342,7 @@ void diag_explain_mismatch(struct diag_comm *comm, const struct call *call, int 
                     block_bytes(&call->recv, rank) / tutti_type_size(call->type), tutti_type_name(call->type));
     else
         text_append(cause, ERROR_BYTES, "the operation, count, type, operator or root, here or in an earlier call");
-    explain(comm, TUTTI_ERR_MISMATCH, cause, comm->recorder.collectives.started);
+    explain(comm, TUTTI_ERR_MISMATCH, cause, comm->recorder.collectives.started, rank);
 }
 
 /* Two mismatched calls may exchange no message, so their signatures are never compared. If `rank` is so far ahead that
@@ -309,6 +408,22 @@ static bool defer_to_other_queries(struct diag_comm *comm, const struct snapshot
     return true;
 }
 
+static void log_stall(struct finding *finding, const struct snapshot *stacks)
+{
+    log_later(LOG_WARN, "%s", finding->text);
+    for (int i = 0; i < finding->suspects.count; i++)
+        log_later(LOG_WARN, "%s", PLACE_TEXT(&finding->suspects.all[i], stacks));
+    snapshot_free(&finding->snapshot);
+}
+
+static void on_stall_stacks(void *owner, struct snapshot *stacks)
+{
+    struct finding *finding = take_finding(owner);
+    log_stall(finding, stacks);
+    free(finding);
+    snapshot_free(stacks);
+}
+
 static void on_stall_snapshot(void *owner, struct snapshot *snapshot)
 {
     struct diag_comm *comm = owner;
@@ -319,7 +434,7 @@ static void on_stall_snapshot(void *owner, struct snapshot *snapshot)
     bool defers = false;
     diagnosis->query = NULL;
     if (own && !comm->failure && !comm->may_diverge && diagnose_mismatch(snapshot, own, &mismatch, text)) {
-        explain(comm, TUTTI_ERR_MISMATCH, text, mismatch.number);
+        explain(comm, TUTTI_ERR_MISMATCH, text, mismatch.number, NOBODY);
     } else if (own && status_wait(own) && comm->team->engine->settings.stall > 0) {
         enum wait_kind kind = (enum wait_kind)(status_wait(own) - own->waits);
         struct stall stall = diagnose_stall(snapshot, own, text);
@@ -327,9 +442,13 @@ static void on_stall_snapshot(void *owner, struct snapshot *snapshot)
         bool is_due = diagnosis->purpose == QUERY_STALL || (stall.severity == SEVERITY_CERTAIN && !comm->has_devices);
         if (is_due && stall.severity > stall.reported && wait_is_current(comm, kind, clock_now()) &&
             !(defers = defer_to_other_queries(comm, snapshot))) {
-            log_later(LOG_WARN, "%s", text);
             /* A cycle names the same ranks when it becomes certain, so it is logged only once. */
             mark_logged(comm, snapshot, kind, stall.is_cycle ? SEVERITY_CERTAIN : stall.severity);
+            struct finding found = {.snapshot = *snapshot, stall.suspects};
+            memcpy(found.text, text, sizeof text);
+            *snapshot = (struct snapshot){0};
+            if (diagnosis->finding || !ask_for_stacks(comm, found, on_stall_stacks))
+                log_stall(&found, &(struct snapshot){0});
         }
     }
     diagnosis->deferrals = defers ? diagnosis->deferrals + 1 : 0;
@@ -446,6 +565,8 @@ void diag_receive(struct diag_comm *comm, const struct control_message *message,
         cancel_query(&comm->diagnosis);
         timer_cancel(&comm->diagnosis.timer);
         set_cause(comm, (tutti_status)diagnosed->status, diagnosed->cause);
+        if (diagnosed->awaits_stacks)
+            set_deadline(comm, stacks_allowed_seconds);
     } else if (query_receive(comm, message, sender, &origin) && (unsigned)origin.purpose < QUERY_USER) {
         yield_to(comm->team->engine, &origin);
     }
@@ -507,6 +628,7 @@ tutti_status diag_open(struct engine *engine)
 void diag_close(struct engine *engine)
 {
     monitor_close(engine);
+    stack_reader_close(engine);
     counters_end_links(engine);
     free(engine->diag);
 }

@@ -128,6 +128,13 @@ static bool is_other_function(const struct call_record *record, const struct cal
            (record->kind != other->kind && !record->caller.is_composite);
 }
 
+void suspect_of_collective(struct suspects *suspects, const struct rank_status *status, uint64_t number)
+{
+    if (status)
+        suspects_add(suspects, status, status_collective(status, number),
+                     status->finished >= number ? SUSPECT_PAST_CALL : SUSPECT_IN_CALL);
+}
+
 static void append_mismatch(char *text, struct rank_table *table, const struct rank_status *status,
                             struct mismatch *mismatch)
 {
@@ -149,6 +156,7 @@ static void append_mismatch(char *text, struct rank_table *table, const struct r
         append(text, "%s", i ? ", " : "");
         append_group(text, table, mismatch->number, &groups[i], groups[i].hash != mismatch->majority_hash);
         append_call(text, records[i], count == 2 ? records[last - i] : NULL, kinds_differ, i == 0);
+        suspect_of_collective(&mismatch->suspects, table->ranks[groups[i].first], mismatch->number);
     }
     append(text, "%s", has_more ? ", and others differ again" : "");
 
@@ -404,6 +412,22 @@ static void append_unseen(char *text, const struct snapshot *snapshot, const str
     free(table);
 }
 
+static void suspect_of_wait(struct suspects *suspects, const struct rank_status *status)
+{
+    if (wait_is_collective(status))
+        suspect_of_collective(suspects, status, status->started);
+    else
+        suspects_add(suspects, status, &status_wait(status)->record, SUSPECT_IN_CALL);
+}
+
+/* Its last call of the kind that `waiter` waits in, or else of the other. */
+static const struct call_record *last_call(const struct rank_status *late, const struct rank_status *waiter)
+{
+    const struct call_record *collective = status_collective(late, late->started);
+    bool is_message = late->message_count && (!collective || status_wait(waiter) == &waiter->waits[WAIT_MESSAGE]);
+    return is_message ? &late->messages[late->message_count - 1] : collective;
+}
+
 /* Appends who waits for whom, starting at `status`, and fills in `stall`. Returns the first awaited rank. */
 static const struct rank_status *append_chain(char *text, const struct snapshot *snapshot,
                                               const struct rank_status *status, struct stall *stall)
@@ -411,7 +435,8 @@ static const struct rank_status *append_chain(char *text, const struct snapshot 
     const struct rank_status *chain[MAX_CHAIN], *first = NULL;
     /* The last places in `chain` whose awaited process has done its part, is free to call, and has waited briefly. */
     int last_blameless = -1, last_free = -1, last_brief = -1;
-    for (int length = 0; length < MAX_CHAIN;) {
+    int length = 0;
+    while (length < MAX_CHAIN) {
         const struct wait *wait = status_wait(chain[length++] = status);
         const struct rank_status *awaited = stall->culprit = find_awaited(snapshot, status);
         first = first ? first : awaited;
@@ -462,6 +487,10 @@ static const struct rank_status *append_chain(char *text, const struct snapshot 
         append(text, " for %s", length == MAX_CHAIN ? "another" : "");
         status = next;
     }
+    if (stall->culprit)
+        suspects_add(&stall->suspects, stall->culprit, last_call(stall->culprit, status), SUSPECT_LATE);
+    for (int i = 0; !stall->culprit && i < length; i++)
+        suspect_of_wait(&stall->suspects, chain[i]);
     return first;
 }
 

@@ -27,6 +27,8 @@ struct diag {
         double until;
     } recent[2];
 
+    struct stack_reader *stack_reader; /* NULL until a stack is first asked for */
+
     struct descriptor monitor_socket;
     struct monitor_query {
         struct engine *engine;
@@ -42,6 +44,37 @@ static inline bool is_flooded(const struct diag_comm *comm)
     return comm->team->size > MAX_DIRECT_RANKS;
 }
 
+/* ---- places.c: where the ranks that a text blames are in the program ---- */
+
+struct suspects {
+    int count;
+    struct suspect {
+        const struct rank_status *status;
+        const struct call_record *call; /* the one in question or, if it is late, its last; may be NULL */
+        enum suspect_role { SUSPECT_LATE, SUSPECT_IN_CALL, SUSPECT_PAST_CALL } role;
+    } all[MAX_SUSPECTS];
+};
+
+/* Ignores NULL, a rank that is gone or there already, and any past MAX_SUSPECTS. */
+void suspects_add(struct suspects *suspects, const struct rank_status *status, const struct call_record *call,
+                  enum suspect_role role);
+
+/* Fills in options->requests. Returns false if no process in the snapshot can read any of the stacks. */
+bool suspects_request(const struct suspects *suspects, const struct snapshot *snapshot, struct stack_options *options);
+
+/* The frame of the program's call into Tutti or NCCL, if it is in one; or else 0. */
+uint32_t stack_first_of_interest(const struct stack *stack);
+
+/* Why a rank has no frames. `stack` is NULL if none has come. */
+const char *stack_problem(const struct rank_status *status, const struct stack *stack);
+
+/* Like "rank 2 is in fetch (data.py:88), from step (train.py:141)". It lasts as the result of TEXT() does. */
+#define PLACE_TEXT(suspect, stacks) text_of_place(EMPTY_TEXT, suspect, stacks)
+char *text_of_place(char text[ERROR_BYTES], const struct suspect *suspect, const struct snapshot *stacks);
+
+/* Appends each of those after a semicolon, since an error is one line. */
+void text_append_places(char text[ERROR_BYTES], const struct suspects *suspects, const struct snapshot *stacks);
+
 /* ---- explain.c: finds the culprit in a snapshot. Each `text` has room for ERROR_BYTES, and is appended to ---- */
 
 /* RANK_TEXT_AT() for a struct rank_status. */
@@ -54,6 +87,7 @@ struct mismatch {
     uint64_t number;        /* of the collective; on input, one that is known to differ, or 0 */
     uint64_t majority_hash; /* the record_hash() that most ranks have, or 0 in a tie */
     bool has_missing_rank;  /* some rank has not made that call yet, or has not answered */
+    struct suspects suspects; /* a rank of each side */
 };
 
 /* Finds the first collective in `status` on which the ranks differ. Returns false if there is none. */
@@ -61,11 +95,15 @@ bool diagnose_mismatch(const struct snapshot *snapshot, const struct rank_status
                        char *text);
 bool mismatch_involves(const struct mismatch *mismatch, const struct rank_status *status);
 
+/* Adds a rank that has made collective `number`. NULL is allowed. */
+void suspect_of_collective(struct suspects *suspects, const struct rank_status *status, uint64_t number);
+
 struct stall {
     enum severity severity;
     enum severity reported; /* the worst that has been logged for any wait in the chain */
     bool is_cycle;
     const struct rank_status *culprit; /* NULL for a cycle, or if any rank could end the wait */
+    struct suspects suspects;          /* the culprit, or else the ranks of the chain */
 };
 
 /* Follows the chain of waits from `status`, which must be waiting. */
@@ -132,12 +170,27 @@ bool waits_read(const struct diag_comm *comm, struct wait waits[WAIT_KINDS]);
 /* From malloc, and NULL if that fails. */
 struct report *report_create(struct engine *engine, const struct report_options *options);
 
+/* ---- stack_reader.c ---- */
+
+/* Called in the service thread, with a copy of the context. It may release the lock. */
+typedef void stacks_handler(struct engine *engine, const void *context, const struct report *stacks);
+
+/* Starts to read the stacks that `options` ask of this process. Does nothing if that is under way for the same `id`,
+ * or for too many others. */
+void stack_reader_start(struct engine *engine, const struct stack_options *options, uint64_t id,
+                        stacks_handler *handler, const void *context, size_t context_bytes);
+
+void stack_reader_progress(struct engine *engine); /* calls the handlers; may release the lock */
+bool stack_reader_has_thread(const struct engine *engine);
+void stack_reader_close(struct engine *engine);
+
 /* ---- query.c: a report from each process of a communicator, and from each process that those wait for ---- */
 
 /* Called in the service thread. It must free the snapshot, and may release the lock. */
 typedef void query_handler(void *owner, struct snapshot *snapshot);
 
-/* A process that has not answered after `timeout` seconds counts as silent. NULL if out of memory. */
+/* A process that has not answered after `timeout` seconds counts as silent. Stacks may take stack_seconds()
+ * longer. With requests for some, the query ends as soon as those have come. NULL if out of memory. */
 struct query *query_start(struct diag_comm *comm, const struct report_options *options, enum query_purpose purpose,
                           double timeout, query_handler *handler, void *owner);
 

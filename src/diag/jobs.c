@@ -1,130 +1,13 @@
-/* Jobs as `tutti status` sees them: each process on this host reports, and one of each job queries the rest. */
-#include "diag/internal.h"
+/* Jobs as `tutti status` sees them: a verdict on each, and the state of its ranks. */
+#include "diag/job.h"
 
 #include <stdlib.h>
 #include <string.h>
 
-enum { MAX_STALLS = 64, QUERIES_PER_PROCESS = 2, CALL_BYTES = 192 };
-static const double local_timeout = 0.4;
+enum { MAX_STALLS = 64, CALL_BYTES = 192 };
 static const double stalled_seconds = 1;
 
-struct job {
-    tutti_job public_part;
-    struct snapshot snapshot;
-    char verdict[ERROR_BYTES];
-    const struct rank_status *subject, *culprit; /* the verdict's waiting or failed rank, and whom it blames; or NULL */
-    struct mismatch mismatch;
-};
-
-/* ---- Gathering ---- */
-
-static bool has_process(const struct snapshot *snapshot, uint64_t process, bool must_have_answered)
-{
-    snapshot_for_each(status, snapshot) {
-        if (status->report->id.process == process && (!must_have_answered || status->presence == PRESENT))
-            return true;
-    }
-    return false;
-}
-
-/* Moves the reports to `into`, except those of processes that have already answered there. */
-static void merge(struct snapshot *into, struct snapshot *from)
-{
-    for (size_t i = 0; i < from->count; i++) {
-        struct report *report = from->reports[i];
-        if (report->rank_count && (report->ranks->presence == GONE || !has_process(into, report->id.process, true)))
-            snapshot_add(into, report);
-        else
-            free(report);
-    }
-    from->count = 0;
-    snapshot_free(from);
-}
-
-static bool lacks_ranks(const struct snapshot *snapshot, const struct rank_status *like)
-{
-    int count = 0;
-    snapshot_for_each(status, snapshot)
-        count += status->comm_id == like->comm_id;
-    return count < like->size;
-}
-
-static bool is_working(const struct rank_status *status)
-{
-    return status->presence == PRESENT && status->result == TUTTI_OK && !status->is_superseded;
-}
-
-/* The newest of the process's largest communicators, or NULL. */
-static const struct rank_status *find_largest(const struct report *report, bool must_work)
-{
-    const struct rank_status *largest = NULL;
-    for (const struct rank_status *status = report->ranks; status < report->ranks + report->rank_count; status++)
-        if (status->comm_id && (!must_work || is_working(status)) && (!largest || status->size >= largest->size))
-            largest = status;
-    return largest;
-}
-
-/* Takes each process's largest communicator, and its largest working one, since ranks may have destroyed a parent that
- * this process keeps. Where some of the ranks have not answered on this host, picks one process to query them. Returns
- * the number of `targets`. */
-static size_t choose_queries(const struct snapshot *local, struct monitor_target *targets)
-{
-    uint64_t *chosen = calloc(QUERIES_PER_PROCESS * local->count + 1, sizeof *chosen);
-    size_t count = 0;
-    for (size_t i = 0; chosen && i < QUERIES_PER_PROCESS * local->count; i++) {
-        const struct rank_status *largest = find_largest(local->reports[i % local->count], i >= local->count);
-        size_t twin = 0;
-        while (largest && twin < count && chosen[twin] != largest->comm_id)
-            twin++;
-        if (largest && twin == count && lacks_ranks(local, largest)) {
-            chosen[count] = largest->comm_id;
-            targets[count++] = (struct monitor_target){largest->report->id, largest->serial};
-        }
-    }
-    free(chosen);
-    return count;
-}
-
-/* Anybody can bind a monitor's name, so list a silent process only if /proc shows that it is this user's. */
-static void add_silent(struct snapshot *snapshot, const struct process_id *id)
-{
-    struct process process;
-    if (has_process(snapshot, id->process, false) || !process_read(id, &process))
-        return;
-    struct report *report = report_create_absent(
-        id, &(struct rank_status){.rank = -1, .size = -1, .global_rank = NO_GLOBAL_RANK}, presence_of_silent(id), "");
-    if (report) {
-        report->ranks->bootstrap = (uint64_t)process.parent + 1;
-        memcpy(report->program, process.name, sizeof report->program);
-    }
-    snapshot_add(snapshot, report);
-}
-
-static tutti_status gather(struct snapshot *snapshot, const struct report_options *options)
-{
-    struct monitor_target *processes = NULL;
-    struct snapshot local = {0};
-    size_t count = 0;
-    tutti_status status = monitors_find(&processes, &count);
-    if (status == TUTTI_OK)
-        status = monitors_query(processes, count, options, local_timeout);
-    for (size_t i = 0; i < count; i++)
-        merge(&local, &processes[i].answer);
-
-    struct monitor_target *queries = calloc(QUERIES_PER_PROCESS * local.count + 1, sizeof *queries);
-    size_t query_count = queries ? choose_queries(&local, queries) : 0;
-    if (status == TUTTI_OK)
-        status = monitors_query(queries, query_count, options, QUERY_SECONDS);
-    for (size_t i = 0; i < query_count; i++)
-        merge(snapshot, &queries[i].answer);
-    merge(snapshot, &local);
-    for (size_t i = 0; i < count; i++)
-        if (processes[i].is_silent)
-            add_silent(snapshot, &processes[i].id);
-    free(queries);
-    free(processes);
-    return status;
-}
+/* ---- Telling jobs apart ---- */
 
 static uint64_t comm_key(const struct rank_status *status)
 {
@@ -177,6 +60,7 @@ static bool finds_stall(struct job *job)
         if (diagnose_mismatch(&job->snapshot, status, &mismatch, job->verdict)) {
             job->subject = status;
             job->mismatch = mismatch;
+            job->suspects = mismatch.suspects;
             job->public_part.health = "mismatched";
             return true;
         }
@@ -188,7 +72,9 @@ static bool finds_stall(struct job *job)
         }
     }
     if (job->subject) {
-        job->culprit = diagnose_stall(&job->snapshot, job->subject, job->verdict).culprit;
+        struct stall stall = diagnose_stall(&job->snapshot, job->subject, job->verdict);
+        job->culprit = stall.culprit;
+        job->suspects = stall.suspects;
         job->public_part.health = "stalled";
     }
     return job->subject;
@@ -268,6 +154,7 @@ static bool finds_absence(struct job *job)
                     : status->presence == STOPPED ? " is stopped"
                                                   : " does not answer");
         job->culprit = status;
+        suspects_add(&job->suspects, status, NULL, SUSPECT_LATE);
         job->public_part.health = "incomplete";
         return true;
     }
@@ -384,7 +271,7 @@ tutti_status tutti_jobs_each(unsigned details, void (*visit)(const tutti_job *jo
                                      .max_idle_comms = MAX_IDLE_COMMS,
                                      .has_counters = (details & TUTTI_WITH_COUNTERS) != 0};
     struct snapshot all = {0};
-    tutti_status status = gather(&all, &options);
+    tutti_status status = gather_reports(&all, &options);
     for (size_t done = 0, members; done < all.count && status == TUTTI_OK; done += members) {
         members = separate_job(all.reports + done, all.count - done);
         status = visit_job((struct snapshot){all.reports + done, members}, visit, context);

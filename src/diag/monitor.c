@@ -48,24 +48,36 @@ static bool receive(int fd, void *data, size_t bytes, struct datagram_peer *send
 
 /* ---- Answering ---- */
 
-/* Releases the lock while it writes. Only the service thread uses `pending` and the socket. */
+/* Releases the lock while it writes. Only the service thread uses the socket. */
+static void send_reports(struct engine *engine, const struct datagram_peer *client, const struct report *const *reports,
+                         size_t count)
+{
+    engine_unlock(engine);
+    int file = memfd_create("tutti-reports", MFD_CLOEXEC);
+    bool is_whole = file >= 0;
+    for (size_t i = 0; is_whole && i < count; i++)
+        is_whole = write(file, reports[i], reports[i]->bytes) == (ssize_t)reports[i]->bytes;
+    if (is_whole)
+        send_with_fd(engine->diag->monitor_socket.fd, &(uint32_t){VERSION}, sizeof(uint32_t), file, client);
+    if (file >= 0)
+        close(file);
+    engine_lock(engine);
+}
+
+/* Only the service thread uses `pending`. */
 static void answer(void *owner, struct snapshot *snapshot)
 {
     struct monitor_query *pending = owner;
     pending->query = NULL;
-    engine_unlock(pending->engine);
-    int file = memfd_create("tutti-reports", MFD_CLOEXEC);
-    bool is_whole = file >= 0;
-    for (size_t i = 0; is_whole && i < snapshot->count; i++)
-        is_whole =
-            write(file, snapshot->reports[i], snapshot->reports[i]->bytes) == (ssize_t)snapshot->reports[i]->bytes;
+    send_reports(pending->engine, &pending->client, (const struct report *const *)snapshot->reports, snapshot->count);
+    engine_unlock(pending->engine); /* a large job has thousands */
     snapshot_free(snapshot);
-    if (is_whole)
-        send_with_fd(pending->engine->diag->monitor_socket.fd, &(uint32_t){VERSION}, sizeof(uint32_t), file,
-                     &pending->client);
-    if (file >= 0)
-        close(file);
     engine_lock(pending->engine);
+}
+
+static void answer_with_stacks(struct engine *engine, const void *client, const struct report *stacks)
+{
+    send_reports(engine, client, &stacks, 1);
 }
 
 /* A request that names a communicator starts a query of its ranks. It is dropped if too many are under way. */
@@ -84,6 +96,11 @@ static void on_request(struct descriptor *socket, uint32_t events)
         *pending = direct;
         pending->query =
             query_start(comm, &request.options, QUERY_USER, fmax(0, fmin(request.timeout, 10)), answer, pending);
+        return;
+    }
+    if (stacks_are_asked_of(&request.options.stacks, socket->engine->self->process)) {
+        stack_reader_start(socket->engine, &request.options.stacks, random_word(), answer_with_stacks, &direct.client,
+                           sizeof direct.client);
         return;
     }
     struct snapshot own = {0};
@@ -120,7 +137,7 @@ static bool read_name(const char *line, struct process_id *id)
         return false;
     id->pid = (int32_t)strtol(name + length, &end, 10);
     id->process = *end == '-' ? strtoull(end + 1, NULL, 16) : 0;
-    id->machine = machine_id();
+    id->pid_space = own_pid_space();
     gethostname(id->host, sizeof id->host - 1);
     text_sanitize(id->host);
     return id->process;
@@ -209,7 +226,8 @@ static tutti_status query_batch(struct monitor_target *targets, size_t count, co
         else
             close_client(&calls[i]);
     }
-    for (double deadline = clock_now() + timeout + margin_seconds; waiting && clock_now() < deadline;) {
+    double deadline = clock_now() + timeout + margin_seconds + stack_seconds(&options->stacks);
+    while (waiting && clock_now() < deadline) {
         int ready = poll(calls, count, (int)fmax(0, ceil((deadline - clock_now()) * 1e3)));
         for (size_t i = 0; ready > 0 && i < count; i++) {
             if (!calls[i].revents)

@@ -5,7 +5,9 @@
  *
  * In a large communicator, a query floods the tree whose links the ranks have had since its creation, and gathers its
  * route on the way. A rank that is gone or silent passes nothing on, so the origin starts a new flood behind it.
- * Each rank sends its subtree's replies back in one batch, but holds none for long: the rest may never come. */
+ * Each rank sends its subtree's replies back in one batch, but holds none for long: the rest may never come.
+ *
+ * A process that is asked for stacks answers twice: at once, as any other does, and again when it has read them. */
 #include "base/tree.h"
 #include "diag/internal.h"
 
@@ -21,6 +23,7 @@ enum {
     FULL_BATCH_BYTES = 8 << 20,
 };
 static const double tick_seconds = 0.05;
+static const double stack_margin_seconds = 0.3; /* for what a reader has found by its deadline to arrive */
 static const double hold_seconds = 0.005; /* of a reply, at each hop; well under a tick, or a flood would seem stuck */
 
 struct hop {
@@ -47,7 +50,8 @@ struct query_header {
 /* A report follows or, with `is_gone`, what became of the target. */
 struct reply {
     uint32_t target, bytes;
-    uint16_t is_gone, is_lost;
+    uint8_t is_gone, is_lost;
+    uint16_t has_stacks; /* it is the target's second reply */
     struct hops route;
 };
 
@@ -68,7 +72,7 @@ struct target {
     int rank, global_rank;
     const struct rank_status *waiter; /* for an outsider: the rank that waits for it */
     bool is_duplicate;                /* the previous target is in the same process */
-    bool is_done, has_answered;
+    bool is_done, has_answered, has_sent_stacks;
     bool is_passed; /* the flood has been restarted behind it */
 };
 
@@ -248,6 +252,52 @@ static void flood(struct diag_comm *comm, const struct query_header *arrived)
     batch_start(comm, arrived, subtrees);
 }
 
+static struct query *query_find(struct engine *engine, uint64_t id)
+{
+    list_for_each(struct query, query, &engine->diag->queries, in_all)
+        if (query->header.query == id)
+            return query;
+    return NULL;
+}
+
+static struct target *member_at(struct query *query, int rank)
+{
+    return &query->targets[query->places[rank]];
+}
+
+/* For the `target` of a header or a reply. */
+static struct target *target_at(struct query *query, uint32_t index)
+{
+    return index < query->members ? member_at(query, (int)index) : &query->targets[index];
+}
+
+static void add_stacks(struct query *query, struct target *target, const void *report, size_t bytes)
+{
+    while (target->is_duplicate)
+        target--;
+    if (!target->has_sent_stacks)
+        snapshot_add(&query->snapshot, report_parse(report, bytes));
+    target->has_sent_stacks = true;
+}
+
+/* `context` is the header with which the query has arrived. It has no way back if the query is this process's own. */
+static void send_stacks(struct engine *engine, const void *context, const struct report *stacks)
+{
+    const struct query_header *header = context;
+    struct query *own;
+    if (header->back.length)
+        send_reply(engine, header, (struct reply){header->target, (uint32_t)stacks->bytes, .has_stacks = true}, stacks);
+    else if ((own = query_find(engine, header->query)))
+        add_stacks(own, target_at(own, header->target), stacks, stacks->bytes);
+}
+
+static void start_stacks(struct engine *engine, struct query_header header)
+{
+    header.is_last = false;
+    if (stacks_are_asked_of(&header.options.stacks, engine->self->process))
+        stack_reader_start(engine, &header.options.stacks, header.query, send_stacks, &header, sizeof header);
+}
+
 static void handle_query(struct diag_comm *comm, struct query_header header, int sender)
 {
     struct reply reply = {header.target, .route = header.out};
@@ -265,6 +315,7 @@ static void handle_query(struct diag_comm *comm, struct query_header header, int
         if (report)
             send_reply(comm->team->engine, &header, reply, report);
         free(report);
+        start_stacks(comm->team->engine, header);
         return;
     }
     struct hop next = header.out.hops[header.back.length];
@@ -342,11 +393,6 @@ static void note_absence(struct query *query, struct target *target, enum presen
     target->is_done = true;
 }
 
-static struct target *member_at(struct query *query, int rank)
-{
-    return &query->targets[query->places[rank]];
-}
-
 /* A flood reaches each rank of a process, but the process has one report. */
 static bool has_twin_answered(const struct query *query, const struct target *target)
 {
@@ -360,10 +406,11 @@ static bool has_twin_answered(const struct query *query, const struct target *ta
 
 static void handle_reply(struct query *query, const struct reply *reply, const char *data)
 {
-    struct target *target =
-        reply->target < query->members ? member_at(query, (int)reply->target) : &query->targets[reply->target];
+    struct target *target = target_at(query, reply->target);
     char ending[ERROR_BYTES] = "";
-    if (target->is_done)
+    if (reply->has_stacks)
+        add_stacks(query, target, data, reply->bytes);
+    if (reply->has_stacks || target->is_done)
         return;
     query->has_news = true;
     if (reply->is_gone) {
@@ -401,9 +448,9 @@ bool query_receive(struct diag_comm *comm, const struct control_message *message
     if (message->kind == CONTROL_QUERY) {
         handle_query(comm, header, sender);
     } else if (!header.back.length) {
-        list_for_each(struct query, query, &comm->team->engine->diag->queries, in_all)
-            if (query->header.query == header.query)
-                handle_replies(query, tail, message->data + message->bytes);
+        struct query *query = query_find(comm->team->engine, header.query);
+        if (query)
+            handle_replies(query, tail, message->data + message->bytes);
     } else if (message->bytes > sizeof header) {
         relay(comm->team->engine, header, tail, message->bytes - sizeof header);
     }
@@ -468,7 +515,11 @@ static void tick(struct timer *timer)
     struct engine *engine = query->engine;
     struct diag_comm *comm = diag_comm_find(engine, query->subject.serial);
     double now = clock_now(), pause = now < query->start + 2 * tick_seconds ? tick_seconds : 3 * tick_seconds;
-    timer_set(engine, timer, fmin(pause, fmax((query->deadline - now) / 2, tick_seconds / 5)), tick);
+    bool is_over = now >= query->deadline; /* it may still wait for stacks */
+    timer_set(engine, timer, is_over ? pause : fmin(pause, fmax((query->deadline - now) / 2, tick_seconds / 5)), tick);
+    loop_wake(engine); /* for diag_progress() */
+    if (is_over)
+        return;
     bool is_stuck = !query->has_news && now >= query->start + tick_seconds;
     bool asks_all = is_stuck && now >= (query->start + query->deadline) / 2;
     query->has_news = false;
@@ -482,7 +533,13 @@ static void tick(struct timer *timer)
     }
     if (comm && is_flooded(comm))
         restart_flood(query, comm, comm->team->rank, NOBODY, is_stuck && !asks_all);
-    loop_wake(engine); /* for diag_progress() */
+}
+
+static void answer_own(struct query *query, struct target *target)
+{
+    add_report(query, target, report_create(query->engine, &query->header.options));
+    query->header.target = (uint32_t)target->rank;
+    start_stacks(query->engine, query->header);
 }
 
 static void query_members(struct query *query, struct diag_comm *comm)
@@ -500,7 +557,7 @@ static void query_members(struct query *query, struct diag_comm *comm)
         if (target->is_duplicate || is_gone)
             continue;
         if (is_own)
-            add_report(query, target, report_create(query->engine, &query->header.options));
+            answer_own(query, target);
         else if (!is_flooded(comm))
             ask(query, comm, target, NOBODY);
     }
@@ -556,10 +613,25 @@ static void note_gone(struct query *query, const struct diag_comm *comm, struct 
     target->is_done = true;
 }
 
+/* Whether only some stacks are asked for, and all of their readers have sent them. */
+static bool has_requested_stacks(const struct query *query)
+{
+    const struct stack_options *stacks = &query->header.options.stacks;
+    bool has_all = stack_seconds(stacks) > 0 && !stacks->has_all;
+    for (int i = 0; has_all && i < MAX_SUSPECTS; i++) {
+        const struct target *target = query->targets, *end = target + query->count;
+        while (target < end && !(target->id.process == stacks->requests[i].reader && target->has_sent_stacks))
+            target++;
+        has_all = target < end || !stacks->requests[i].reader;
+    }
+    return has_all;
+}
+
 static bool is_complete(struct query *query)
 {
     const struct diag_comm *comm = diag_comm_find(query->engine, query->subject.serial);
-    bool lacks_any = false;
+    const struct stack_options *stacks = &query->header.options.stacks;
+    bool lacks_any = false, awaits_stacks = false;
     for (struct target *target = query->targets; comm && target < query->targets + query->count; target++) {
         if (target->is_duplicate && target[-1].has_answered)
             target->has_answered = true;
@@ -567,8 +639,13 @@ static bool is_complete(struct query *query)
         if (!target->is_done && !target->waiter && member_is_gone(comm, target->rank))
             note_gone(query, comm, target);
         lacks_any |= !target->is_done && !target->is_duplicate;
+        awaits_stacks |= target->has_answered && !target->is_duplicate && !target->has_sent_stacks &&
+                         stacks_are_asked_of(stacks, target->id.process) &&
+                         (target->waiter || !member_is_gone(comm, target->rank));
     }
-    return !lacks_any || clock_now() >= query->deadline;
+    if (awaits_stacks)
+        return clock_now() >= query->start + stack_seconds(stacks) + stack_margin_seconds;
+    return !lacks_any || clock_now() >= query->deadline || has_requested_stacks(query);
 }
 
 void query_cancel(struct query *query)
@@ -610,6 +687,7 @@ bool diag_is_querying(const struct engine *engine)
 
 void diag_progress(struct engine *engine)
 {
+    stack_reader_progress(engine);
     for (struct query *query; (query = find_complete(engine));)
         complete(query);
 }

@@ -10,16 +10,38 @@
 
 struct process_id process_id_of(const struct peer_info *info)
 {
-    struct process_id id = {info->process, info->machine, info->pid};
+    struct process_id id = {info->process, hash_mix(info->machine, info->pid_namespace), info->pid};
     memcpy(id.host, info->host, sizeof id.host);
     return id;
+}
+
+uint64_t own_pid_space(void)
+{
+    return hash_mix(machine_id(), pid_namespace_id());
+}
+
+bool stacks_are_asked_of(const struct stack_options *options, uint64_t process)
+{
+    bool is_asked = options->has_all;
+    for (int i = 0; i < MAX_SUSPECTS; i++)
+        is_asked |= options->requests[i].reader == process;
+    return is_asked;
+}
+
+/* With `has_all`, the readers of a host compete for its cores. */
+double stack_seconds(const struct stack_options *options)
+{
+    bool has_any = false;
+    for (int i = 0; i < MAX_SUSPECTS; i++)
+        has_any |= options->requests[i].reader != 0;
+    return options->has_all ? 10 : has_any ? 2 : 0;
 }
 
 bool process_read(const struct process_id *id, struct process *process)
 {
     struct stat owner;
     struct process_stat facts;
-    if (id->machine != machine_id() || !process_stat(id->pid, &facts) ||
+    if (id->pid_space != own_pid_space() || !process_stat(id->pid, &facts) ||
         stat(TEXT("/proc/%d/stat", id->pid), &owner) != 0 || owner.st_uid != geteuid())
         return false;
     *process = (struct process){facts.state == 'T' || facts.state == 't', facts.parent};
@@ -41,7 +63,8 @@ struct report *report_create_absent(const struct process_id *id, const struct ra
     struct report *report = malloc(bytes);
     if (!report)
         return NULL;
-    *report = (struct report){bytes, *id, .rank_count = 1, .counters = (char *)report + bytes};
+    *report = (struct report){bytes, *id, .rank_count = 1};
+    report->stacks = report->counters = (char *)report + bytes;
     struct rank_status *status = report->ranks;
     *status = (struct rank_status){like->comm_id, 0, 0, like->rank, like->size, .presence = presence, .report = report};
     status->global_rank = like->global_rank;
@@ -89,6 +112,23 @@ static bool validate_status(struct rank_status *status, const struct report *rep
     return true;
 }
 
+static bool validate_stack(const struct report *report, char **next)
+{
+    size_t room = (size_t)((const char *)report + report->bytes - *next);
+    if (room < sizeof(struct stack_owner) + offsetof(struct stack, frames))
+        return false;
+    struct stack *stack = (struct stack *)(*next + sizeof(struct stack_owner));
+    if (stack->frame_count > MAX_STACK_FRAMES || sizeof(struct stack_owner) + stack_bytes(stack) > room)
+        return false;
+    sanitize_field(stack->problem, sizeof stack->problem);
+    for (struct stack_frame *frame = stack->frames; frame < stack->frames + stack->frame_count; frame++) {
+        sanitize_field(frame->function, sizeof frame->function);
+        sanitize_field(frame->file, sizeof frame->file);
+    }
+    *next = (char *)stack + stack_bytes(stack);
+    return true;
+}
+
 struct report *report_parse(const void *data, size_t bytes)
 {
     struct report *report = bytes >= sizeof *report ? malloc(bytes) : NULL;
@@ -100,14 +140,24 @@ struct report *report_parse(const void *data, size_t bytes)
     struct call_record *records = (struct call_record *)(report->ranks + (is_valid ? report->rank_count : 0));
     for (uint32_t i = 0; is_valid && i < report->rank_count; i++)
         is_valid = validate_status(&report->ranks[i], report, &records);
+    char *next = (char *)records;
+    for (uint32_t i = 0; is_valid && i < report->stack_count; i++)
+        is_valid = validate_stack(report, &next);
     if (!is_valid) {
         free(report);
         return NULL;
     }
     sanitize_field(report->id.host, sizeof report->id.host);
     sanitize_field(report->program, sizeof report->program);
-    report->counters = (const char *)records;
+    report->stacks = (const char *)records;
+    report->counters = next;
     return report;
+}
+
+const struct stack_owner *report_next_stack(const struct report *report, const struct stack_owner *owner)
+{
+    const char *next = owner ? (const char *)stack_of(owner) + stack_bytes(stack_of(owner)) : report->stacks;
+    return next < report->counters ? (const struct stack_owner *)next : NULL;
 }
 
 const struct call_record *status_collective(const struct rank_status *status, uint64_t number)
@@ -166,6 +216,17 @@ const struct rank_status *snapshot_find(const struct snapshot *snapshot, const s
         if (is_same_comm(status, like) && status->rank == rank && is_better_source(status, found))
             found = status;
     return found;
+}
+
+const struct stack *snapshot_find_stack(const struct snapshot *snapshot, const struct rank_status *status,
+                                        uint64_t site)
+{
+    for (size_t i = 0; i < snapshot->count; i++)
+        for (const struct stack_owner *owner = NULL; (owner = report_next_stack(snapshot->reports[i], owner));)
+            if (owner->process == status->report->id.process && owner->serial == status->serial &&
+                stack_of(owner)->key.site == site)
+                return stack_of(owner);
+    return NULL;
 }
 
 struct rank_table *snapshot_ranks(const struct snapshot *snapshot, const struct rank_status *like)

@@ -5,11 +5,13 @@
 #include "base/ranks.h"
 #include "boot/peer_info.h"
 #include "diag/recorder.h"
+#include "stack/stack.h"
 
-enum { NAME_BYTES = 64, NOBODY = -1 };
+enum { NAME_BYTES = 64, NOBODY = -1, MAX_SUSPECTS = 4 };
 
 struct process_id {
-    uint64_t process, machine;
+    uint64_t process;
+    uint64_t pid_space; /* equal where a pid means the same process: under one kernel, in one PID namespace */
     int32_t pid;
     char host[sizeof((struct peer_info *)0)->host];
 };
@@ -64,7 +66,13 @@ struct rank_status {
     const struct call_record *collectives, *messages;
 };
 
-/* Sent as it is. The rank statuses follow it, then their call records, then the counters. */
+/* In a report, the rank that the following struct stack is of. */
+struct stack_owner {
+    uint64_t process;
+    uint64_t serial; /* as in its rank_status */
+};
+
+/* Sent as it is. The rank statuses follow it, then their call records, the stacks and the counters. */
 struct report {
     uint64_t bytes; /* with all that follows */
     struct process_id id;
@@ -72,10 +80,28 @@ struct report {
     double now, epoch;      /* the process's clock, and what to add to that for Unix time */
     uint64_t other_query;   /* another communicator whose stall query may be under way; or 0 */
     double blocked_seconds; /* for which the program's only thread has been blocked; 0 if it is not, or has others */
-    uint32_t rank_count;
-    const char *counters; /* set by report_parse() */
+    uint32_t rank_count, stack_count;
+    const char *stacks, *counters; /* set by report_parse() */
     struct rank_status ranks[];
 };
+
+/* Which stacks to read. That takes time, so they follow a process's report, in a second one that has no ranks. */
+struct stack_options {
+    struct stack_request {
+        uint64_t process;
+        uint64_t reader; /* that process or, if it does not answer, one beside it; 0 if this request is not used */
+        uint64_t site;   /* of a call that the rank has made, to be looked up too; or 0 */
+        uint64_t serial; /* as in its rank_status */
+    } requests[MAX_SUSPECTS];
+    uint32_t has_all;  /* each process also reads its own */
+    uint32_t may_stop; /* see stacks_read() */
+};
+
+/* Whether `process` has any to read. */
+bool stacks_are_asked_of(const struct stack_options *options, uint64_t process);
+
+/* The time that each has for them; 0 if none are asked for. */
+double stack_seconds(const struct stack_options *options);
 
 /* What to put in a report. */
 struct report_options {
@@ -84,11 +110,13 @@ struct report_options {
     uint32_t depth;          /* the most records from each history */
     uint32_t max_idle_comms; /* the most communicators that are neither the subject nor waiting */
     uint8_t has_counters, is_subject_alone;
+    struct stack_options stacks;
 };
 
 struct process_id process_id_of(const struct peer_info *info);
+uint64_t own_pid_space(void);
 
-/* What /proc shows of a process. process_read() fails unless it is on this machine and this user's. */
+/* What /proc shows of a process. process_read() fails unless it is in own_pid_space() and this user's. */
 struct process {
     bool is_stopped;
     int parent;
@@ -114,6 +142,20 @@ const struct call_record *status_collective(const struct rank_status *status, ui
 /* The wait that holds up the rank, or NULL. */
 const struct wait *status_wait(const struct rank_status *status);
 
+/* Of a stack in a report, which ends with its last frame. */
+static inline size_t stack_bytes(const struct stack *stack)
+{
+    return offsetof(struct stack, frames) + stack->frame_count * sizeof *stack->frames;
+}
+
+static inline const struct stack *stack_of(const struct stack_owner *owner)
+{
+    return (const struct stack *)(owner + 1);
+}
+
+/* The stack after `owner`, or with NULL the first. NULL after the last. */
+const struct stack_owner *report_next_stack(const struct report *report, const struct stack_owner *owner);
+
 /* ---- Snapshots ---- */
 
 struct snapshot {
@@ -136,6 +178,10 @@ void snapshot_free(struct snapshot *snapshot);
 
 /* The status of `rank` in the communicator of `like`, or NULL. The rank's own report wins over an absent one. */
 const struct rank_status *snapshot_find(const struct snapshot *snapshot, const struct rank_status *like, int rank);
+
+/* The stack of the rank in `status`, or with a `site`, the frames of that call. NULL if it has not come. */
+const struct stack *snapshot_find_stack(const struct snapshot *snapshot, const struct rank_status *status,
+                                        uint64_t site);
 
 /* snapshot_find() for each rank of a communicator. From malloc; NULL if that fails or the members are not known yet. */
 struct rank_table {

@@ -139,12 +139,12 @@ static void write_status(struct rank_status *status, struct diag_comm *comm, con
     fwrite(records, sizeof *records, status->message_count, records_stream);
 }
 
-/* Whether the process has only the service thread and one more. Even an idle thread may yet make a call. */
-static bool has_one_caller(void)
+/* Whether the process has only Tutti's threads and one more. Even an idle thread may yet make a call. */
+static bool has_one_caller(const struct engine *engine)
 {
     enum { FOLDER_LINKS = 2, THREADS = 2 }; /* /proc/self/task has a link for each thread, besides its own */
     struct stat tasks;
-    return stat("/proc/self/task", &tasks) == 0 && tasks.st_nlink == FOLDER_LINKS + THREADS;
+    return stat("/proc/self/task", &tasks) == 0 && tasks.st_nlink == (nlink_t)FOLDER_LINKS + THREADS + stack_reader_has_thread(engine);
 }
 
 static void write_heading(struct engine *engine, struct report *report, uint32_t rank_count)
@@ -154,7 +154,7 @@ static void write_heading(struct engine *engine, struct report *report, uint32_t
     *report = (struct report){.id = process_id_of(engine->self), .now = clock_now(), .rank_count = rank_count};
     report->epoch = (double)wall.tv_sec + (double)wall.tv_nsec * 1e-9 - report->now;
     double blocked_since = load_relaxed(&engine->blocked_since);
-    if (blocked_since != 0 && has_one_caller())
+    if (blocked_since != 0 && has_one_caller(engine))
         report->blocked_seconds = report->now - blocked_since;
     snprintf(report->program, sizeof report->program, "%s", program_invocation_short_name);
 }
