@@ -147,6 +147,12 @@ static inline void engine_wake_locked(struct engine *engine)
         wakeup_sleepers(engine, &engine->arena->wakeup);
 }
 
+/* Set by a thread of Tutti's that waits as the program's do, but must run none of the program's code. */
+extern THREAD_LOCAL bool is_library_thread;
+
+/* The kernel's id of this thread. It takes a system call. */
+int thread_id(void);
+
 /* Starts a thread that takes none of the program's signals. */
 tutti_status thread_start(pthread_t *thread, void *(*run)(void *context), void *context, const char *name);
 

@@ -1,8 +1,17 @@
-/* Starting the library's own threads. */
+/* Threads: starting the library's own, and telling them apart. */
 #include "base/engine.h"
 
 #include <errno.h>
 #include <signal.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+THREAD_LOCAL bool is_library_thread;
+
+int thread_id(void)
+{
+    return (int)syscall(SYS_gettid); /* glibc has had gettid() only since 2.30 */
+}
 
 tutti_status thread_start(pthread_t *thread, void *(*run)(void *context), void *context, const char *name)
 {

@@ -7,8 +7,6 @@ static const double shortest_backoff = 1e-3;
 static const double longest_sleep = 0.1; /* so that the watchdog gets its turns */
 static const double reply_seconds = 0.05;
 
-THREAD_LOCAL bool is_library_thread;
-
 static __attribute__((noinline)) enum progress tasks_drive(struct engine *engine)
 {
     if (pthread_mutex_trylock(&engine->task_lock) != 0)

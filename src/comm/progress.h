@@ -37,9 +37,6 @@ enum progress queues_drive(struct engine *engine, bool in_library_thread);
 
 /* ---- progress.c ---- */
 
-/* Set by a thread of Tutti's that waits as the program's do, but must run none of the program's code. */
-extern THREAD_LOCAL bool is_library_thread;
-
 static inline void engine_note_caller(struct engine *engine)
 {
     if (!load_relaxed(&engine->has_caller))

@@ -11,7 +11,6 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/syscall.h>
 #include <unistd.h>
 
 static const double deadlock_seconds = 1.5; /* a wait this long is checked for a deadlock */
@@ -580,7 +579,7 @@ void diag_comm_open(struct diag_comm *comm)
     list_append(&diag->comms, &comm->in_all);
     comm->serial = diag->last_serial = diag->last_serial % UINT32_MAX + 1;
     comm->recovery.faults_at_open = diag->faults;
-    comm->thread = (int)syscall(SYS_gettid);
+    comm->thread = thread_id();
     diag->comm_count++;
 }
 

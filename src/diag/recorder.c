@@ -1,9 +1,12 @@
 #include "diag/recorder.h"
 
+#include "base/engine.h"
+
 #include <inttypes.h>
 #include <string.h>
 
 static const double burst_seconds = 40e-6; /* the aim between timed calls: the clock then costs 0.1% */
+static const double pause_seconds = 10e-3;  /* after which the system call of thread_id() does not matter */
 enum { LONGEST_STRIDE = 96, TIMED = 1 << 24 };
 
 _Static_assert((int)RECORD_FINALIZE < (int)RECORD_VARIED, "record kinds must not overlap");
@@ -25,10 +28,13 @@ void history_set_time(struct history *history, uint64_t number, double start, do
 void history_read_clock(struct history *history, struct history_entry *entry, uint64_t packed)
 {
     double now = clock_now();
-    if (now - history->clock_read_at > 2 * burst_seconds)
+    if (now - history->clock_read_at > 2 * burst_seconds) {
         history->stride /= 4;
-    else if (now - history->clock_read_at < burst_seconds && history->stride < LONGEST_STRIDE)
+        if (unlikely(now - history->clock_read_at > pause_seconds) && !is_library_thread)
+            store_relaxed(&history->thread, thread_id());
+    } else if (now - history->clock_read_at < burst_seconds && history->stride < LONGEST_STRIDE) {
         history->stride += 1 + history->stride / 8;
+    }
     history->untimed_left = (int64_t)history->stride;
     history->clock_read_at = now;
     history->is_timing = true;

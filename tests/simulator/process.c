@@ -164,7 +164,7 @@ bool processes_are_running(void)
 int __wrap_pthread_create(pthread_t *thread, const pthread_attr_t *attributes, void *(*run)(void *), void *argument)
 {
     system_call();
-    if (faults_deny(RESOURCE_MEMORY))
+    if (faults_deny(RESOURCE_MEMORY) || this_thread->process->threads[1].run) /* so none reads stacks */
         return EAGAIN;
     start_thread(this_thread->process, 1, run, argument, 0);
     *thread = 1;
@@ -198,10 +198,9 @@ int __wrap_pthread_setspecific(pthread_key_t key, const void *value)
     return 0;
 }
 
-/* The library calls syscall() only for futexes. */
 long __wrap_syscall(long number, _Atomic uint32_t *futex, int operation, uint32_t value, const struct timespec *span)
 {
-    if (number != SYS_futex) /* membarrier(): all threads here are one to a lock, which so must have no favourite */
+    if (number != SYS_futex) /* gettid(), or membarrier(): all threads here are one to a lock, which so must have no favourite */
         return -1;
     system_call();
     if (operation == FUTEX_WAKE)
