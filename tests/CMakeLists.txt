@@ -68,6 +68,8 @@ endforeach()
 
 add_executable(ends jobs/ends.c)
 target_link_libraries(ends PRIVATE mpi_abi)
+add_executable(places places/job.c)
+target_link_libraries(places PRIVATE mpi_abi)
 foreach(library mpi_abi mpi openmpi)
   foreach(program calls hardware)
     add_executable(${program}_${library} jobs/${program}.c)

@@ -137,7 +137,7 @@ static void set_note(struct diag_comm *comm, const char *text)
  * Only a job that is failing anyway may have its threads stopped. */
 static bool ask_for_stacks(struct diag_comm *comm, struct finding found, query_handler *handler)
 {
-    struct report_options options = {.stacks.may_stop = found.is_failure};
+    struct report_options options = {.stacks.may_stop = found.is_failure && !comm->is_observed};
     drop_finding(&comm->diagnosis);
     struct finding *finding =
         suspects_request(&found.suspects, &found.snapshot, &options.stacks) ? malloc(sizeof *finding) : NULL;
