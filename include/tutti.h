@@ -739,7 +739,7 @@ tutti_status tutti_job_write_trace(const tutti_job *job, const char *path);
 
 /* Asks where the ranks that the verdict blames are, and calls `visit` with a line for each, like "rank 2 is in fetch
  * (data.py:88), from step (train.py:141)". With `may_stop`, a native thread that is running and cannot be sampled is
- * stopped for a moment, which can interrupt a system call. It takes 3 seconds at most. */
+ * stopped for a moment, which can interrupt a system call. A host has 2 seconds to read them. */
 tutti_status tutti_job_places_each(const tutti_job *job, int may_stop, void (*visit)(const char *line, void *context),
                                    void *context);
 

@@ -51,7 +51,7 @@ def test_mismatch_names_the_call_of_each_rank(calls, tmp_path, transports):
     job = calls("MPI_Finalize", "MPI_Barrier", "MPI_Comm_split", TUTTI_TRANSPORTS=transports, TUTTI_TRACE="trace")
     error = error_of(job, 1)
     for rank, function in enumerate(["MPI_Finalize", "MPI_Barrier", "MPI_Comm_split"]):
-        assert re.search(rf"rank {rank} \([^()]*\) called {function}(,|$)", error), error
+        assert re.search(rf"rank {rank} \([^()]*\) called {function}[,;]", error), error
     wait_until((tmp_path / "trace").exists)
     events = json.loads((tmp_path / "trace").read_text())["traceEvents"]
     names = {event["name"] for event in events if "timed" in event["args"]}
@@ -65,7 +65,7 @@ def test_mismatch_gives_only_the_programs_own_arguments(calls):
 
 def test_early_close_is_named(calls):
     error = error_of(calls("MPI_File_close", "MPI_File_write_at_all"), 1)
-    assert re.search(r"rank 0 \(.*\) called MPI_File_close, rank 1 \(.*\) called MPI_File_write_at_all$", error), error
+    assert re.search(r"rank 0 \(.*\) called MPI_File_close, rank 1 \(.*\) called MPI_File_write_at_all;", error), error
 
 
 def test_timeout_names_the_last_call_of_the_late_rank(calls):

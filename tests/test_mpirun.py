@@ -324,12 +324,13 @@ def test_time_limit_shows_what_the_ranks_wait_for(launch, compile_mpi):
     """A loaded machine may not start the job in time, so the limit grows until it has."""
     program = compile_mpi('if (rank == 1) puts("started"), fflush(stdout), pause(); MPI_Barrier(ALL)')
     for seconds in 2, 8, 32:
-        result = launch(f"-n 2 --timeout 0:{seconds}", program).finish(check=False)
+        result = launch(f"-n 2 --timeout 0:{seconds} --get-stack-traces", program).finish(check=False)
         if re.search(r": +0 .* waiting .*[Bb]arrier", result.stderr):
             break
     else:
         pytest.fail(result.stderr)
     assert result.returncode == 110 and "started" in result.stdout
+    assert re.search(r": rank 1 \(host .*\)\n(.*\n)*.*:   main \(", result.stderr), result.stderr
 
 
 @everywhere

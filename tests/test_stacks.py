@@ -87,7 +87,13 @@ def compiled(build, run, tmp_path):
 
 @pytest.fixture
 def mpi4py(build):
-    return ["env", f"LD_PRELOAD={build}/lib/tutti/mpich/libmpi.so.12", from_conda("mpi4py/bin/python"), SOURCES / "job.py", "mpi4py"]
+    return [
+        "env",
+        f"LD_PRELOAD={build}/lib/tutti/mpich/libmpi.so.12",
+        from_conda("mpi4py/bin/python"),
+        SOURCES / "job.py",
+        "mpi4py",
+    ]
 
 
 # ---- A late rank ----
@@ -159,7 +165,7 @@ def test_a_large_job_asks_along_its_tree(launch, program):
 
 
 def test_a_running_thread_is_stopped_only_on_request(launch, program, build):
-    job = launch(build / "tests/deny_perf", program, "computes", stall=0.3)
+    job = launch(build / "tests/deny", "perf_event_open", "--", program, "computes", stall=0.3)
     last_call = f"; its last MPI_Barrier was called in {frames('job.c', 'meets')}"
     assert re.fullmatch(f"rank 2's stack is not known: it is running.*{re.escape(last_call)}", job.warning(2))
     assert job.stalled()["places"] == [job.warning(2)]
@@ -170,7 +176,7 @@ def test_a_stopped_rank_is_read_by_another(launch, program):
     job = launch(program, "stops", hosts=2, stall=0.3)
     assert frames("job.c", "stops", "fetches", "trains") in job.warning(2)
     assert "which is stopped" in job.output(2)
-    assert job.stalled("--stacks")["stacks"][0]["frames"][-1]["function"] == "_start"
+    assert job.stalled("--stacks")["stacks"][0]["frames"][-1]["function"] == "main"
     assert ") T " in Path(f"/proc/{job.ranks[2].pid}/stat").read_text()
 
 
@@ -217,7 +223,10 @@ def test_both_sides_of_a_mismatch_in_c(launch, program, hosts):
 @each_bed
 def test_a_side_that_has_gone_on_gives_its_call(launch, program, hosts):
     call = frames("job.c", "shares weights")
-    assert f"; rank 2 made the call in {call}; rank 0 is in {call}, " in launch(program, "goes-on", hosts=hosts).errors(0)[0]
+    assert (
+        f"; rank 2 made the call in {call}; rank 0 is in {call}, "
+        in launch(program, "goes-on", hosts=hosts).errors(0)[0]
+    )
 
 
 @pytest.mark.parametrize("interface", ["mpi4py", "torch"])
@@ -255,5 +264,7 @@ def test_equal_stacks_are_merged(launch, program, hosts):
     assert names[0].endswith("MPI_Allreduce") and names[1:4] == ["sum_loss", "train_step", "main"]
     assert waiting["frames"][2]["line"] == line_of("job.c", "steps")
     text = job.status("--stacks")
-    assert re.search(rf"^rank 2 \(host \S+, pid {job.ranks[2].pid}\)\n(  .*\n)*  fetch_shard \(.*/job.c:\d+\)", text, re.M)
+    assert re.search(
+        rf"^rank 2 \(host \S+, pid {job.ranks[2].pid}\)\n(  .*\n)*  fetch_shard \(.*/job.c:\d+\)", text, re.M
+    )
     assert "\nranks 0-1,3\n" in text

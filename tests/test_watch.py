@@ -41,6 +41,12 @@ def told(output):
     return lines
 
 
+def places(*ranks):
+    """What follows a cause: a line of symptoms.c for each of those ranks, which may be patterns."""
+    where = r"( \(global rank \d+\))? (is in|made the call in) [^;]*\(symptoms.c:\d+\)"
+    return "".join(f"; rank {rank}{where}" for rank in ranks)
+
+
 def who(job, rank, global_rank):
     return rf"rank {rank} \(global rank {global_rank}, host \S+, pid {job.pids[global_rank]}\)"
 
@@ -111,6 +117,7 @@ def test_a_mismatch_names_the_odd_rank_and_both_calls(play, links, what, call, o
     job = play(8, "differ", what, transports=links)
     lines = told(job.finish().stdout)
     wanted = rf'{call} #412 on "world": rank 3 \(host \S+, pid {job.pids[3]}\) {odd}, ranks 0-2,4-7 {usual}'
+    wanted += places(3, 0)
     for rank in range(8):
         assert re.fullmatch(wanted, lines[rank][1])
         assert lines[rank][0] == lines[rank][1] or (what == "root" and rank != 3)
@@ -120,7 +127,8 @@ def test_a_mismatch_names_the_odd_rank_and_both_calls(play, links, what, call, o
 @pytest.mark.quick
 def test_unlike_sizes_of_one_block(play, links):
     lines = told(play(4, "differ", "block", transports=links).finish().stdout)
-    assert re.fullmatch(rf"alltoallv #412 .*: rank 2 {WHO} and rank 3 {WHO} .* rank 3 expects 2 float32", lines[3][0])
+    wanted = rf"alltoallv #412 .*: rank 2 {WHO} and rank 3 {WHO} .* rank 3 expects 2 float32"
+    assert re.fullmatch(wanted + places(2, 3), lines[3][0])
 
 
 @each_link
@@ -191,9 +199,8 @@ def test_a_deadlock_beside_other_threads_is_named_as_a_stall(play, thread):
 def test_the_deadline_gives_the_chain(play):
     result = play(3, "receive", timeout=1).finish()
     for [error] in told(result.stdout).values():
-        assert re.fullmatch(
-            r'recv on "world": rank \d has waited (.*which waits in recv){3} on "world": a cycle', error
-        )
+        chain = r'recv on "world": rank \d has waited (.*which waits in recv){3} on "world": a cycle'
+        assert re.fullmatch(chain + places(*[r"\d"] * 3), error)
 
 
 def test_a_slow_disk_does_not_hide_the_chain(play):
@@ -201,7 +208,7 @@ def test_a_slow_disk_does_not_hide_the_chain(play):
         os.mkfifo(pipe := Path(folder, "trace"))
         job = play(3, "receive", timeout=1, trace=pipe)
         until(lambda: len(told(job.output())) == 3)
-    assert all(error.endswith(": a cycle") for [error] in told(job.output()).values())
+    assert all(": a cycle; rank " in error for [error] in told(job.output()).values())
 
 
 def test_init_names_the_ranks_that_never_came(build, start, status):
@@ -265,7 +272,9 @@ def test_every_text_gives_the_global_ranks(play, status, tutti, origin):
     odd, others = who(job, 3, 3), r"ranks 0-2 \(global ranks 5,0-1\)"
     truncation, mismatch, abort, timeout = until(lambda: len(lines := told(job.output()).get(0, [])) == 4 and lines)
     assert truncation.startswith("rank 3 (global rank 3) sent 8 bytes")
-    assert re.fullmatch(rf'allreduce #1 on "part": {odd} passed 2 float32, {others} passed 1 float32', mismatch)
+    assert re.fullmatch(
+        rf'allreduce #1 on "part": {odd} passed 2 float32, {others} passed 1 float32{places(3, 0)}', mismatch
+    )
     assert re.fullmatch(rf'{odd} aborted "part": enough', abort)
     late = rf'allreduce #1 on "part": ranks? \S+ \(global ranks? \S+\) ha\w+ waited \S+ s for {odd}, which has not'
     assert re.match(late, timeout)
@@ -296,7 +305,7 @@ def test_a_grow_keeps_the_global_ranks_that_it_has(play):
     job = play(3, "grown")
     [error] = until(lambda: told(job.output()))[2]
     assert "rank 1 (global rank 2) has waited" in error
-    assert re.search(who(job, 0, 1) + r".*missing: rank 2$|rank 2 \(host.*missing: rank 0 \(global rank 1\)$", error)
+    assert re.search(who(job, 0, 1) + r".*missing: rank 2;|rank 2 \(host.*missing: rank 0 \(global rank 1\);", error)
 
 
 # ---- Pauses in init ----
@@ -525,7 +534,7 @@ def test_status_with_ranks_that_are_stopped_or_dead(play, status):
 
 def test_status_reaches_the_ranks_behind_those_that_are_stopped_or_dead(play, status):
     """Ranks 4, 8 and 16 have children in the tree that a query floods."""
-    job = play(20, "late")
+    job = play(20, "idle")
     stop(job.pids[4])
     stop(job.pids[16])
     os.kill(job.pids[8], signal.SIGKILL)

@@ -98,6 +98,8 @@ static const struct flag flags[] = {
     {"", "", HEADING, "Limits and faults"},
     {"--timeout --runtime-options=timeout", "[[HOURS:]MINUTES:]SECONDS", TIMEOUT,
      "end the job after that long, with status 110 (default: $MPIEXEC_TIMEOUT)"},
+    {"--get-stack-traces --runtime-options=get-stack-traces", "", STACK_TRACES,
+     "at that limit, show all ranks' stacks"},
     {"--with-ft --mca=mpi_ft_enable", "ulfm|no", WITH_FT, "let the program go on, and succeed, after a rank is killed"},
     {"-disable-auto-cleanup --enable-recovery --runtime-options=recoverable", "", SAME_AS, "--with-ft=ulfm"},
     {"-enable-auto-cleanup --disable-recovery", "", SAME_AS, "--with-ft=no"},
@@ -125,8 +127,8 @@ static const struct flag flags[] = {
      "--runtime-options=notifyerrors",
      "", IGNORE, "Tutti needs no such request: it names a failed rank, and at the time limit what each waits for"},
     {"-v --verbose -q --quiet -d -debug --debug-devel --debug-daemons --debug-daemons-file --leave-session-attached "
-     "--show-progress --get-stack-traces --output-proctable --no-ready-msg -profile --display=cpus "
-     "--runtime-options=show-progress --runtime-options=get-stack-traces --runtime-options=output-proctable "
+     "--show-progress --output-proctable --no-ready-msg -profile --display=cpus "
+     "--runtime-options=show-progress --runtime-options=output-proctable "
      "--runtime-options=aggregate-help-messages",
      "", IGNORE, "another launcher's own reports"},
     {"--novm --do-not-resolve --fwd-mpirun-port --use-regexp --enable-instant-on-support --hetero-nodes --set-sid "

@@ -35,6 +35,7 @@ enum action {
     REPORT_PID,
     INPUT,
     TIMEOUT,
+    STACK_TRACES,
     WITH_FT,
     AS,
     FOR_HYDRA,

@@ -346,7 +346,7 @@ static void on_time_limit(struct job *job)
     job->limit_at = NEVER;
     if (!job->running || (job->kill_at != NEVER && !job->waits_for_ranks)) /* it is about to end anyway */
         return;
-    time_limit_report(output_note);
+    time_limit_report(job->options, output_note);
     job->status = TIME_LIMIT_STATUS;
     snprintf(job->summary, sizeof job->summary, "the job has reached its time limit of %d s", job->options->time_limit);
     job->terminate_at = cli_now_ms();

@@ -415,7 +415,7 @@ void mpi_launcher_exec(const struct options *options)
     /* Hydra only passes SIGTERM on, but its proxies kill the ranks once it is dead. Open MPI's launcher kills them
      * itself. */
     if (options->time_limit)
-        time_limit_start(options->time_limit, dialect == HYDRA ? 2 : 10);
+        time_limit_start(options, dialect == HYDRA ? 2 : 10);
     execv(command.items[0], command.items);
     exit(job_explain_exec_error(command.items[0], errno));
 }

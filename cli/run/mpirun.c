@@ -177,6 +177,7 @@ static void apply_to_job(const struct use *use, struct program *program, struct 
     case DRY_RUN: options.is_dry_run = true; break;
     case REPORT_PID: report_pid(value); break;
     case INPUT: options.input_rank = parse_input(value); break;
+    case STACK_TRACES: options.shows_stacks = true; break;
     case TIMEOUT:
         has_time_limit = true;
         options.time_limit = options_parse_time_limit(name, value);

@@ -38,7 +38,7 @@ int run_with(struct options *options)
     if (options->faces && !first->ranks && !options->master_host && environment_has_launcher()) {
         faces_set(options, false);
         if (options->time_limit)
-            time_limit_start(options->time_limit, options->grace ? options->grace : 1);
+            time_limit_start(options, options->grace ? options->grace : 1);
         execvp(first->argv[0], first->argv);
         return job_explain_exec_error(first->argv[0], errno);
     }

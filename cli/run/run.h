@@ -51,6 +51,7 @@ struct options {
     enum tolerance tolerance;
     bool keep_going, respawn, keeps_mpi;
     int time_limit;       /* seconds, or 0 */
+    bool shows_stacks;    /* at that limit */
     int grace;            /* seconds from a signal that ends the job to SIGKILL, or 0 */
     int nodes, node_rank; /* 1 and 0 on one host */
     char *master_host;    /* or NULL */
@@ -118,11 +119,11 @@ struct seat variables_read(enum dialect dialect);
 enum { TIME_LIMIT_STATUS = 110 }; /* as under Open MPI */
 
 /* Prints, a line at a time, what the ranks are doing that descend from this process, and their peers on other hosts. */
-void time_limit_report(void (*print)(const char *line));
+void time_limit_report(const struct options *options, void (*print)(const char *line));
 
 /* Forks, and returns in the child, which is to become another program. The parent sends it SIGTERM after
- * `seconds`, and SIGKILL after `grace` more. */
-void time_limit_start(int seconds, int grace);
+ * the time limit, and SIGKILL after `grace` more seconds. */
+void time_limit_start(const struct options *options, int grace);
 
 /* ---- launcher.c: the two processes ---- */
 

@@ -17,24 +17,31 @@ static bool is_descendant(const tutti_rank_state *rank)
     return pid > 0 && strncmp(rank->host, cli_host_name(), length) == 0;
 }
 
-static void print_if_ours(const tutti_job *job, void *stream)
+struct printer {
+    FILE *stream;
+    unsigned details;
+};
+
+static void print_if_ours(const tutti_job *job, void *context)
 {
+    const struct printer *printer = context;
     for (size_t i = 0; i < job->rank_count; i++) {
         if (is_descendant(&job->ranks[i])) {
-            status_print_job(stream, job, false);
+            status_print_job(printer->stream, job, printer->details);
             return;
         }
     }
 }
 
-void time_limit_report(void (*print)(const char *line))
+void time_limit_report(const struct options *options, void (*print)(const char *line))
 {
     char *text = NULL;
     size_t size;
     FILE *stream = open_memstream(&text, &size);
     if (!stream)
         return;
-    tutti_jobs_each(TUTTI_WITH_COUNTERS, print_if_ours, stream); /* the job ends with or without it */
+    struct printer printer = {stream, STATUS_MAY_STOP | (options->shows_stacks ? STATUS_STACKS : 0)};
+    tutti_jobs_each(TUTTI_WITH_COUNTERS, print_if_ours, &printer); /* the job ends with or without it */
     fclose(stream);
     for (char *state, *line = strtok_r(text, "\n", &state); line; line = strtok_r(NULL, "\n", &state))
         print(line);
@@ -61,7 +68,7 @@ static bool wait_for_child(pid_t child, const sigset_t *handled, long long deadl
     return true;
 }
 
-void time_limit_start(int seconds, int grace)
+void time_limit_start(const struct options *options, int grace)
 {
     static const int numbers[] = {SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGALRM};
     sigset_t handled, original;
@@ -80,14 +87,14 @@ void time_limit_start(int seconds, int grace)
     }
 
     int status;
-    if (wait_for_child(child, &handled, cli_now_ms() + seconds * 1000LL, &status))
+    if (wait_for_child(child, &handled, cli_now_ms() + options->time_limit * 1000LL, &status))
         exit(WIFSIGNALED(status) ? 128 + WTERMSIG(status) : WEXITSTATUS(status));
-    time_limit_report(print_error);
+    time_limit_report(options, print_error);
     kill(child, SIGTERM);
     if (!wait_for_child(child, &handled, cli_now_ms() + grace * 1000LL, &status)) {
         kill(child, SIGKILL);
         waitpid(child, NULL, 0);
     }
-    cli_error("the job has reached its time limit of %d s", seconds);
+    cli_error("the job has reached its time limit of %d s", options->time_limit);
     exit(TIME_LIMIT_STATUS);
 }

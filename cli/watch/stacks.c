@@ -12,7 +12,7 @@ json_t *stacks_find_places(const tutti_job *job, bool may_stop)
 {
     json_t *places = json_array();
     if (tutti_job_places_each(job, may_stop, add_place, places) != TUTTI_OK)
-        cli_fail("%s", tutti_last_error());
+        cli_error("%s", tutti_last_error());
     return places;
 }
 
@@ -32,7 +32,7 @@ json_t *stacks_of_job(const tutti_job *job)
 {
     json_t *stacks = json_array();
     if (tutti_job_stacks_each(job, add_stack, stacks) != TUTTI_OK)
-        cli_fail("%s", tutti_last_error());
+        cli_error("%s", tutti_last_error());
     return stacks;
 }
 

@@ -18,7 +18,7 @@ static const char usage[] = "Usage: tutti status [--all] [--stacks] [--json] [--
                             "  --trace FILE  also write the ranks' last calls, as a trace that Perfetto opens\n";
 
 struct view {
-    bool shows_all, shows_stacks;
+    unsigned details;
     json_t *jobs; /* NULL for text */
     const char *trace;
     int count;
@@ -95,12 +95,28 @@ static void print_tables(FILE *stream, const tutti_job *job, bool shows_all)
                 hidden == 1 ? "" : "s");
 }
 
+void status_print_job(FILE *stream, const tutti_job *job, unsigned details)
+{
+    watch_print_heading(stream, job);
+    fflush(stream); /* stacks can take seconds */
+    json_t *places = stacks_find_places(job, details & STATUS_MAY_STOP);
+    for (size_t i = 0; i < json_array_size(places); i++)
+        fprintf(stream, "%s\n", json_string_value(json_array_get(places, i)));
+    json_decref(places);
+    print_tables(stream, job, details & STATUS_ALL);
+    if (details & STATUS_STACKS) {
+        json_t *stacks = stacks_of_job(job);
+        stacks_print(stream, stacks);
+        json_decref(stacks);
+    }
+}
+
 static json_t *rank_as_json(int rank)
 {
     return rank < 0 ? json_null() : json_integer(rank);
 }
 
-static json_t *job_as_json(const tutti_job *job)
+static json_t *job_as_json(const tutti_job *job, unsigned details)
 {
     json_t *ranks = json_array();
     for (const tutti_rank_state *rank = job->ranks; rank < job->ranks + job->rank_count; rank++) {
@@ -113,44 +129,33 @@ static json_t *job_as_json(const tutti_job *job)
                                         "odd", rank->is_odd, "note", rank->note));
         free(id);
     }
-    return json_pack("{ss si ss so so so}", "program", job->program, "hosts", watch_count_hosts(job), "health",
-                     job->health, "verdict", cli_json_string(job->verdict), "ranks", ranks, "rails", rails_of_job(job));
+    return json_pack("{ss si ss so so so so so*}", "program", job->program, "hosts", watch_count_hosts(job), "health",
+                     job->health, "verdict", cli_json_string(job->verdict), "places",
+                     stacks_find_places(job, details & STATUS_MAY_STOP), "ranks", ranks, "rails", rails_of_job(job),
+                     "stacks", details & STATUS_STACKS ? stacks_of_job(job) : NULL);
 }
 
 static void show_job(const tutti_job *job, void *context)
 {
     struct view *view = context;
-    json_t *places = stacks_find_places(job, view->shows_stacks);
-    json_t *stacks = view->shows_stacks ? stacks_of_job(job) : NULL;
     if (view->jobs) {
-        json_t *all = job_as_json(job);
-        json_object_set(all, "places", places);
-        if (stacks)
-            json_object_set(all, "stacks", stacks);
-        json_array_append_new(view->jobs, all);
+        json_array_append_new(view->jobs, job_as_json(job, view->details));
     } else {
         fputs(view->count ? "\n\n" : "", stdout);
-        watch_print_heading(stdout, job);
-        for (size_t i = 0; i < json_array_size(places); i++)
-            puts(json_string_value(json_array_get(places, i)));
-        print_tables(stdout, job, view->shows_all);
-        stacks_print(stdout, stacks);
+        status_print_job(stdout, job, view->details);
     }
-    json_decref(places);
-    json_decref(stacks);
     if (view->count++ == 0 && view->trace && tutti_job_write_trace(job, view->trace) != TUTTI_OK)
         cli_fail("%s", tutti_last_error());
 }
 
 int status_main(int argc, char **argv)
 {
-    static const struct option options[] = {
-        {"all", 0, NULL, 'a'}, {"stacks", 0, NULL, 's'}, {"json", 0, NULL, 'j'}, {"trace", 1, NULL, 't'}, {"help", 0, NULL, 'h'}, {0}};
+    static const struct option options[] = {{"all", 0, NULL, 'a'},   {"stacks", 0, NULL, 's'}, {"json", 0, NULL, 'j'},
+                                            {"trace", 1, NULL, 't'}, {"help", 0, NULL, 'h'},   {0}};
     struct view view = {0};
     int pid = 0;
     for (int option; (option = watch_next_option(argc, argv, options, usage, &pid)) != -1;) {
-        view.shows_all |= option == 'a';
-        view.shows_stacks |= option == 's';
+        view.details |= option == 'a' ? STATUS_ALL : option == 's' ? STATUS_STACKS | STATUS_MAY_STOP : 0;
         view.jobs = option == 'j' && !view.jobs ? json_array() : view.jobs;
         view.trace = option == 't' ? optarg : view.trace;
     }

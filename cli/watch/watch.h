@@ -32,11 +32,22 @@ int rails_print_faults(FILE *stream, const struct json_t *rails, bool shows_all)
 
 /* ---- stacks.c ---- */
 
-/* Each asks the job, and returns an array: of lines on the ranks that its verdict blames, and of its different stacks. */
+/* Each asks the job, and returns an array: of lines on the ranks that its verdict blames, and of its different stacks.
+ * An error is printed, and leaves the array short. */
 struct json_t *stacks_find_places(const tutti_job *job, bool may_stop);
 struct json_t *stacks_of_job(const tutti_job *job);
 
-void stacks_print(FILE *stream, const struct json_t *stacks); /* NULL is allowed */
+void stacks_print(FILE *stream, const struct json_t *stacks);
+
+/* ---- status.c ---- */
+
+enum status_detail {
+    STATUS_ALL = 1,      /* as --all */
+    STATUS_MAY_STOP = 2, /* as in tutti_job_places_each() */
+    STATUS_STACKS = 4,   /* as --stacks */
+};
+
+void status_print_job(FILE *stream, const tutti_job *job, unsigned details); /* it needs the counters */
 
 /* ---- rates.c ---- */
 

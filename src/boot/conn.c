@@ -141,13 +141,13 @@ static void time_out(struct timer *timer)
         end(conn, error == ECONNREFUSED ? CONN_REFUSED : error == EAGAIN ? CONN_DROPPED : CONN_UNREACHABLE);
 }
 
-ssize_t send_with_fd(int socket, const void *data, size_t bytes, int fd, struct datagram_peer *to)
+ssize_t send_with_fd(int socket, const void *data, size_t bytes, int fd, const struct datagram_peer *to)
 {
     _Alignas(struct cmsghdr) char control[CMSG_SPACE(sizeof fd)] = {0};
     memcpy(control, &(struct cmsghdr){CMSG_LEN(sizeof fd), SOL_SOCKET, SCM_RIGHTS}, sizeof(struct cmsghdr));
     memcpy(control + CMSG_LEN(0), &fd, sizeof fd);
     struct iovec part = {(void *)data, bytes};
-    struct msghdr message = {to ? &to->name : NULL,      to ? to->length : 0, &part, 1, control,
+    struct msghdr message = {to ? (void *)&to->name : NULL, to ? to->length : 0, &part, 1, control,
                              fd < 0 ? 0 : sizeof control};
     return sendmsg(socket, &message, MSG_NOSIGNAL);
 }

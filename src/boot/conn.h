@@ -160,7 +160,7 @@ struct datagram_peer {
 };
 
 /* send() and recv() with one descriptor, unless `fd` is -1 or NULL. `to` and `from` are NULL on a connected socket. */
-ssize_t send_with_fd(int socket, const void *data, size_t bytes, int fd, struct datagram_peer *to);
+ssize_t send_with_fd(int socket, const void *data, size_t bytes, int fd, const struct datagram_peer *to);
 ssize_t recv_with_fd(int socket, void *data, size_t bytes, int *fd, struct datagram_peer *from);
 
 #endif

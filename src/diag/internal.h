@@ -84,9 +84,9 @@ void text_append_places(char text[ERROR_BYTES], const struct suspects *suspects,
 void text_append_call(char *text, size_t capacity, const struct rank_status *status);
 
 struct mismatch {
-    uint64_t number;        /* of the collective; on input, one that is known to differ, or 0 */
-    uint64_t majority_hash; /* the record_hash() that most ranks have, or 0 in a tie */
-    bool has_missing_rank;  /* some rank has not made that call yet, or has not answered */
+    uint64_t number;          /* of the collective; on input, one that is known to differ, or 0 */
+    uint64_t majority_hash;   /* the record_hash() that most ranks have, or 0 in a tie */
+    bool has_missing_rank;    /* some rank has not made that call yet, or has not answered */
     struct suspects suspects; /* a rank of each side */
 };
 

@@ -111,7 +111,8 @@ static void append_place(char *text, const struct suspect *suspect, const struct
     const struct stack *site =
         suspect->call && suspect->call->site ? snapshot_find_stack(stacks, status, suspect->call->site) : NULL;
     bool has_stack = stack && stack->frame_count;
-    bool has_site = site && site->frame_count && site->frames->owner != FRAME_COMMUNICATION && !(stack && stack->is_python);
+    bool has_site =
+        site && site->frame_count && site->frames->owner != FRAME_COMMUNICATION && !(stack && stack->is_python);
     if (suspect->role != SUSPECT_LATE && has_site && !(has_stack && is_at_site(stack, site))) {
         append(text, " made the call in ");
         append_frames(text, site);

@@ -6,7 +6,7 @@
 #include <string.h>
 
 static const double burst_seconds = 40e-6; /* the aim between timed calls: the clock then costs 0.1% */
-static const double pause_seconds = 10e-3;  /* after which the system call of thread_id() does not matter */
+static const double pause_seconds = 10e-3; /* after which the system call of thread_id() does not matter */
 enum { LONGEST_STRIDE = 96, TIMED = 1 << 24 };
 
 _Static_assert((int)RECORD_FINALIZE < (int)RECORD_VARIED, "record kinds must not overlap");

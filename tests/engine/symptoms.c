@@ -522,6 +522,7 @@ int main(int argc, char **argv)
         {"missing", miss_in_init},
         {"grown", fail_in_grown},
         {"abort", abort_from_thread},
+        {"idle", compute_until_told},
         {"revoke", revoke_and_split},
         {"finalize", finalize},
         {"vain", finalize_in_vain},

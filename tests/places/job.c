@@ -35,14 +35,15 @@ static void note_signal(int number)
 static NOINLINE void fetch_shard(void)
 {
     signal(SIGCHLD, note_signal);
-    if (is_scene("computes"))
-        __extension__({ spin: steps++; goto spin; }); /* computes */
+    /* clang-format off */
+    if (is_scene("computes")) for (;;) steps++; /* computes */
+    /* clang-format on */
     if (is_scene("allocates")) {
         make_standard_error_block();
         malloc_stats(); /* allocates */
     }
     if (is_scene("stops"))
-        raise(SIGSTOP); /* stops */
+        raise(SIGSTOP);        /* stops */
     if (poll(NULL, 0, -1) < 0) /* sleeps */
         abort();
 }

@@ -200,7 +200,8 @@ int __wrap_pthread_setspecific(pthread_key_t key, const void *value)
 
 long __wrap_syscall(long number, _Atomic uint32_t *futex, int operation, uint32_t value, const struct timespec *span)
 {
-    if (number != SYS_futex) /* gettid(), or membarrier(): all threads here are one to a lock, which so must have no favourite */
+    if (number !=
+        SYS_futex) /* gettid(), or membarrier(): all threads here are one to a lock, which so must have no favourite */
         return -1;
     system_call();
     if (operation == FUTEX_WAKE)
