@@ -28,6 +28,7 @@ struct diag {
     } recent[2];
 
     struct stack_reader *stack_reader; /* NULL until a stack is first asked for */
+    bool has_stack_thread;
 
     struct descriptor monitor_socket;
     struct monitor_query {
@@ -181,7 +182,6 @@ void stack_reader_start(struct engine *engine, const struct stack_options *optio
                         stacks_handler *handler, const void *context, size_t context_bytes);
 
 void stack_reader_progress(struct engine *engine); /* calls the handlers; may release the lock */
-bool stack_reader_has_thread(const struct engine *engine);
 void stack_reader_close(struct engine *engine);
 
 /* ---- query.c: a report from each process of a communicator, and from each process that those wait for ---- */

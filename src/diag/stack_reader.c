@@ -34,7 +34,6 @@ struct stack_reader {
     struct list readings;
     struct engine *engine; /* NULL once it has closed; the thread then frees all this */
     pthread_cond_t has_news;
-    bool has_thread; /* needs the engine's lock */
 };
 
 /* ---- The thread ---- */
@@ -224,14 +223,14 @@ void stack_reader_start(struct engine *engine, const struct stack_options *optio
 }
 
 /* With no thread, every reading ends at once, and has no stacks. */
-static struct reading *take_finished(struct stack_reader *reader)
+static struct reading *take_finished(struct stack_reader *reader, bool has_thread)
 {
     pthread_mutex_lock(&reader->lock);
-    struct reading *reading = find_reading(reader, reader->has_thread);
+    struct reading *reading = find_reading(reader, has_thread);
     if (reading)
         list_remove(&reading->in_reader);
     pthread_mutex_unlock(&reader->lock);
-    if (reading && !reader->has_thread) {
+    if (reading && !has_thread) {
         reading->count = 0;
         reading->report = read_all(reading);
     }
@@ -243,28 +242,23 @@ void stack_reader_progress(struct engine *engine)
     struct stack_reader *reader = engine->diag->stack_reader;
     if (!reader || list_is_empty(&reader->readings))
         return;
-    if (!reader->has_thread) {
+    if (!engine->diag->has_stack_thread) {
         engine_unlock(engine); /* pthread_create() takes the loader's lock, which the late thread may hold */
         tutti_status status = thread_start(&(pthread_t){0}, serve, reader, "tutti-stacks");
         engine_lock(engine);
-        reader->has_thread = status == TUTTI_OK;
+        engine->diag->has_stack_thread = status == TUTTI_OK;
     }
-    for (struct reading *reading; (reading = take_finished(reader)); free(reading)) {
+    for (struct reading *reading; (reading = take_finished(reader, engine->diag->has_stack_thread)); free(reading)) {
         if (reading->report)
             reading->handler(engine, reading->context, reading->report);
         free(reading->report);
     }
 }
 
-bool stack_reader_has_thread(const struct engine *engine)
-{
-    return engine->diag->stack_reader && engine->diag->stack_reader->has_thread;
-}
-
 void stack_reader_close(struct engine *engine)
 {
     struct stack_reader *reader = engine->diag->stack_reader;
-    if (stack_reader_has_thread(engine)) {
+    if (engine->diag->has_stack_thread) {
         pthread_mutex_lock(&reader->lock);
         reader->engine = NULL;
         pthread_cond_signal(&reader->has_news);

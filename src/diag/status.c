@@ -145,7 +145,7 @@ static bool has_one_caller(const struct engine *engine)
     enum { FOLDER_LINKS = 2, THREADS = 2 }; /* /proc/self/task has a link for each thread, besides its own */
     struct stat tasks;
     return stat("/proc/self/task", &tasks) == 0 &&
-           tasks.st_nlink == (nlink_t)FOLDER_LINKS + THREADS + stack_reader_has_thread(engine);
+           tasks.st_nlink == (nlink_t)FOLDER_LINKS + THREADS + engine->diag->has_stack_thread;
 }
 
 static void write_heading(struct engine *engine, struct report *report, uint32_t rank_count)
