@@ -809,7 +809,7 @@ uint64_t tutti_observer_enqueue(tutti_observer *observer, const tutti_observed_c
 
 /* A part of a call, such as one channel of its kernel, starts or stops. For one thread at a time. */
 tutti_running_call *tutti_observer_start(tutti_observer *observer, uint64_t ticket);
-void tutti_observer_stop(tutti_running_call *call);
+void tutti_observer_stop(tutti_running_call *run);
 
 /* The thread whose stack is the rank's, from gettid(). Until then, and once that has ended, it is the main thread. */
 void tutti_observer_set_thread(tutti_observer *observer, int thread);

@@ -13,7 +13,7 @@ pytestmark = pytest.mark.checked
 
 ROOT = Path(__file__).parents[1]
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tutti"
-STAGES = ["check", "bench", "runtime", "nccl", "torch", "nccl-tests", "suite"]
+STAGES = ["check", "bench", "runtime", "nccl", "plugin", "torch", "nccl-tests", "suite"]
 SAMPLES = "test_device_samples.py"
 # In place of the device suite. The hang leaves an orphan in a session of its own, where no process group reaches it.
 SAMPLE_TESTS = """
@@ -248,6 +248,15 @@ def test_comparison_with_another_nccl(kit, link, build, tmp_path):
     output = kit(other("ncclSum"), "nccl/processes/graph", status=1)
     assert re.search("FAILED: round 0, allreduce of 256 floats: rank . has", output)
     assert "on the real NCCL and not on Tutti" in output
+
+
+def test_only_the_plugin_counts_as_naming_a_late_rank(kit, folder):
+    """Tutti's face loads no plug-in, and names the rank itself."""
+    face = f"--nccl={folder}/lib/tutti/nccl/libnccl.so.2"
+    output = kit(face, "plugin/late/graph", "plugin/silent/graph", status=1)
+    assert verdicts(output) == {"plugin/late/graph": "FAILED", "plugin/silent/graph": "passed"}
+    assert re.search("warning: .* waited .* for rank 1 ", output)
+    assert "the plug-in has not named the late rank" in output
 
 
 def test_older_nccl_shares_a_gpu_only_between_hosts(kit, folder):

@@ -4,16 +4,22 @@ import json
 import os
 import re
 import signal
+import sys
 from pathlib import Path
 
 import pytest
 from beds import Bed
+from test_ccl import nvidia
 from test_watch import stop, until
 
 pytestmark = pytest.mark.checked
 
 VERSIONS = range(1, 9)
+SANITIZED = [pytest.mark.asan, pytest.mark.tsan]
 each_version = pytest.mark.parametrize("version", VERSIONS)
+each_version_sanitized = pytest.mark.parametrize(  # one with no events of kernels, and one with them
+    "version", [pytest.param(version, marks=SANITIZED if version in (2, 8) else ()) for version in VERSIONS]
+)
 STEPS = ["Broadcast:16:1", "times:3", "AllReduce:1024", "sync"]  # collectives #1 to #4
 
 
@@ -26,11 +32,13 @@ class Job:
 
     def add(self, *words, version=6, on=(), env=None):
         plugin = self.build / "lib/libnccl-profiler-tutti.so"
-        own = {"TUTTI_STALL": 1, "TMPDIR": self.folder, "XDG_CONFIG_HOME": self.folder, "MASTER_PORT": os.getpid()}
-        command = [*on, self.build / "tests/mock_nccl", plugin, version, self.folder / "board", *words]
-        words_at = len(command) - len(words)
-        command[words_at:] = [re.sub("^(load|hold):", rf"\1:{self.folder}/", word) for word in words]
-        self.ranks.append(self.start(*command, env=own | (env or {})))
+        words = [re.sub("^(load|hold):", rf"\1:{self.folder}/", word) for word in words]
+        self.launch(self.build / "tests/mock_nccl", plugin, version, self.folder / "board", *words, on=on, env=env)
+
+    def launch(self, *command, on=(), env=None):
+        own = {"TUTTI_STALL": 1, "TMPDIR": self.folder, "XDG_CONFIG_HOME": self.folder}
+        own |= {"MASTER_ADDR": "localhost", "MASTER_PORT": os.getpid()}  # only tells it from other tests' jobs
+        self.ranks.append(self.start(*on, *command, env=own | (env or {})))
         self.places.append(on)
 
     def world(self, scripts, bed=None, env=None, **options):
@@ -84,6 +92,10 @@ def job(build, start, run, tmp_path):
     return Job(build, start, run, tmp_path)
 
 
+def in_full(value):
+    return pytest.param(value, marks=pytest.mark.full)
+
+
 def late(size, culprit, *calls):
     return [
         [*["load:go"] * (rank == culprit), *(calls or ["AllReduce:1024"]), "sync", "finalize"] for rank in range(size)
@@ -97,8 +109,6 @@ def waited(ranks):
 # ---- Culprits, in each version ----
 
 
-@pytest.mark.asan
-@pytest.mark.tsan
 @each_version
 def test_a_late_rank(job, version):
     job.world(late(3, 1), version=version)
@@ -120,8 +130,7 @@ def test_a_skipped_call(job, version):
     assert " waited " not in job.log()
 
 
-@pytest.mark.asan
-@each_version
+@each_version_sanitized
 def test_a_different_count_that_does_not_hang(job, version):
     counts = [1024, 1024, 1000]
     job.world(
@@ -134,9 +143,7 @@ def test_a_different_count_that_does_not_hang(job, version):
     assert job.finish().count(" passed 1000 ") == 1
 
 
-@pytest.mark.asan
-@pytest.mark.tsan
-@each_version
+@each_version_sanitized
 def test_a_correct_program_is_left_alone(job, version):
     """It runs further ahead of its GPU than a rank's queue is long, and uses one id twice, with other calls."""
     for rank in range(3):
@@ -173,6 +180,17 @@ def test_a_correct_program_is_left_alone(job, version):
     assert job.finish() == ""
 
 
+def test_in_nvidias_own_library(job, build):
+    library = nvidia("2.32.7") / "lib/libnccl.so.2"
+    env = {"NCCL_PROFILER_PLUGIN": "tutti", "LD_LIBRARY_PATH": build / "lib", "NCCL_DEBUG": "INFO"}
+    script = Path(__file__).with_name("profiler") / "inside_nccl.py"
+    for rank in range(2):
+        job.launch(sys.executable, script, library, rank, env=env)
+    job.expect(rf'allreduce #3 on "real": {waited("rank 0")} {job.who(1)}, which has not made the call')
+    assert job.status()["ranks"][0]["call"] == "allreduce #3 (1000 bfloat16)"
+    assert "Loaded Tutti (v8)" in job.ranks[0].output()
+
+
 # ---- More kinds of stall ----
 
 
@@ -183,7 +201,7 @@ def test_the_first_call_that_waits_is_named_though_the_host_has_run_ahead(job):
     job.finish()
 
 
-@pytest.mark.parametrize("version", [5, 8])
+@pytest.mark.parametrize("version", [in_full(5), 8])
 def test_a_rank_that_is_late_for_the_call_in_which_nccl_connects(job, version):
     for rank, script in enumerate(late(2, 1, "connect", "AllGather:8")):
         job.add(f"init:0:{rank}:2:world", *script, version=version)
@@ -198,7 +216,7 @@ def test_a_stream_that_is_held_up(job):
     job.finish()
 
 
-@pytest.mark.parametrize("version", [3, 8])
+@pytest.mark.parametrize("version", [in_full(3), 8])
 def test_of_a_group_of_messages_the_one_that_is_not_matched(job, version):
     def ring(rank):
         return ["[", f"Recv:8:{(rank - 1) % 4}", f"Send:8:{(rank + 1) % 4}", "]", "sync", "load:go"]
@@ -213,34 +231,38 @@ def test_of_a_group_of_messages_the_one_that_is_not_matched(job, version):
 
 def test_a_stopped_rank(job):
     job.world(late(3, 0))
-    job.status(lambda status: len(status["ranks"]) == 3)
+    job.begin()
+    job.status(lambda status: [row["awaited"] for row in status["ranks"][1:]] == [0, 0])
     stop(job.ranks[0].pid)
-    job.open("start")
-    job.expect(rf'allreduce #5 on "world": {waited("ranks 1-2")} {job.who(0)}, which is stopped')
+    verdict = rf'allreduce #5 on "world": {waited("ranks 1-2")} {job.who(0)}, which is stopped'
+    job.status(lambda status: re.match(verdict, status["verdict"]), rank=1)
 
 
 def test_a_rank_that_has_died_and_left_a_child(job):
     job.world([["fork", "say:forked", "load:go"], ["AllReduce:8", "sync"]])
     job.begin()
     until(job.ranks[0].output)
+    job.status(lambda status: status["ranks"][1]["awaited"] == 0)
     os.kill(job.ranks[0].pid, signal.SIGKILL)
-    job.expect(rf'allreduce #5 on "world": {waited("rank 1")} {job.who(0)}, which exited')
+    verdict = rf'allreduce #5 on "world": {waited("rank 1")} {job.who(0)}, which exited'
+    job.status(lambda status: re.match(verdict, status["verdict"]), rank=1)
     assert job.ranks[1].poll() is None
 
 
 def test_several_ranks_in_one_process(job):
     job.add("init:0:0:3", "init:0:1:3", "init:0:2:3", "AllReduce:8", "use:0", "AllReduce:8", "load:go")
-    job.expect(rf'allreduce #1 on "0xabc0": {waited("ranks 0,2")} rank 1 \(host \S+, pid {job.ranks[0].pid}\)')
+    job.expect(rf'allreduce #1 on "0x\w+": {waited("ranks 0,2")} rank 1 \(host \S+, pid {job.ranks[0].pid}\)')
 
 
-def test_many_ranks_of_which_some_lack_the_plugin(job):
+@pytest.mark.parametrize("version", [in_full(2), 6])
+def test_many_ranks_of_which_some_lack_the_plugin(job, version):
     """Ranks 0, 4, 8 and 12 would be the inner nodes of the tree."""
-    present = [rank for rank in range(16) if rank % 4]
-    for rank in present:
-        job.add(f"init:0:{rank}:16:world", "load:start", *["load:go"] * (rank == 14), "AllReduce:8", "sync")
-    job.begin(ranks=range(0, 12, 5))
-    pid = job.ranks[present.index(14)].pid
-    job.expect(rf'allreduce #1 on "world": {waited("ranks 1-3,5-7,9-11,13,15")} rank 14 \(host \S+, pid {pid}\)')
+    for rank, script in enumerate(late(16, 14)):
+        job.add(f"init:0:{rank}:16:world", *STEPS, "load:start", *script, version=version if rank % 4 else 0)
+    job.begin(12, ranks=[1])
+    others = waited("ranks 1-3,5-7,9-11,13,15")
+    job.expect(rf'allreduce #5 on "world": {others} {job.who(14)}, which has not made the call')
+    assert job.finish().count("warning") == 1
     assert "missing" not in job.log()
 
 
@@ -263,7 +285,7 @@ def test_a_rank_whose_events_cannot_be_compared_withdraws(job, version, word):
     [
         {},
         {"MASTER_ADDR": "", "SLURM_JOB_ID": 7, "SLURM_STEP_ID": 0, "SLURM_STEP_NODELIST": "host[0-2]"},
-        {"MASTER_ADDR": "", "NCCL_COMM_ID": "host1:29500"},
+        in_full({"MASTER_ADDR": "", "NCCL_COMM_ID": "host1:29500"}),
     ],
     ids=["MASTER_ADDR", "Slurm", "NCCL_COMM_ID"],
 )
@@ -282,6 +304,7 @@ def test_a_split_across_hosts_that_leaves_out_the_master(job, variables):
         job.finish()
 
 
+@pytest.mark.full
 def test_hosts_meet_again_after_the_first_process_has_exited(job):
     with Bed(2) as bed:
         job.add("init:2:0:2", "AllReduce:8", "load:exit", on=bed.on(0), env=bed.variables(2, 3))
@@ -303,11 +326,13 @@ def test_hosts_meet_again_after_the_first_process_has_exited(job):
         job.expect(rf'allreduce #1 on "next": {waited("rank 0")} rank 1 \(host host1, pid {job.ranks[2].pid}\)')
 
 
-@pytest.mark.parametrize("trouble", ["no master", "other secrets"])
+@pytest.mark.parametrize("trouble", ["no master", in_full("other secrets")])
 def test_each_host_reports_for_itself(job, trouble):
     with Bed(2) as bed:
         for rank, script in enumerate(late(4, 3)):
-            env = {"RANK": rank} if trouble == "no master" else bed.variables(rank, 4) | {"TUTTI_SECRET": rank // 2}
+            env = (
+                {"MASTER_ADDR": ""} if trouble == "no master" else bed.variables(rank, 4) | {"TUTTI_SECRET": rank // 2}
+            )
             job.add(f"init:0:{rank}:4:world", "load:start", *script, on=bed.on(rank // 2), env=env)
         job.begin(2, ranks=(0, 2))
         job.expect(rf'allreduce #1 on "world": {waited("rank 2")} {job.who(3)}, which has not made the call')
@@ -326,7 +351,7 @@ def test_top_and_the_trace(job):
     counters = []
 
     def has_waits():
-        counters[:] = job.tutti("top", "--prometheus").splitlines()
+        counters[:] = job.tutti("top", "--prometheus", job.ranks[0].pid).splitlines()
         return [
             line for line in counters if "waited_seconds" in line and 'comm="world"' in line and 'awaited="1"' in line
         ]

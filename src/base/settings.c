@@ -415,7 +415,6 @@ void settings_read_for_observer(struct settings *into)
         text_append(error, sizeof error, "%s", tutti_last_error());
     into->transports = TRANSPORT_SHM | TRANSPORT_TCP;
     into->timeout = 0;
-    *into->topology_file = '\0';
     if (has_alias("TUTTI_HOSTID"))
         *into->host_id = '\0';
     if (has_alias("TUTTI_DEBUG_FILE"))

@@ -285,6 +285,8 @@ static bool peek_one_host(void)
     static const char *const sizes[][2] = {{"LOCAL_WORLD_SIZE", "WORLD_SIZE"},
                                            {"OMPI_COMM_WORLD_LOCAL_SIZE", "OMPI_COMM_WORLD_SIZE"},
                                            {"MPI_LOCALNRANKS", "PMI_SIZE"}};
+    if (text_find_word((const char *[]){"localhost", "127.0.0.1", "::1", NULL}, variable("MASTER_ADDR")) >= 0)
+        return true;
     for (size_t i = 0; i < COUNT_OF(sizes); i++)
         if (is_set(sizes[i][0]))
             return is_number(sizes[i][1], (int)strtol(variable(sizes[i][0]), NULL, 10));

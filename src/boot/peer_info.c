@@ -138,7 +138,7 @@ tutti_status peer_info_init(struct engine *engine)
                 *engine->settings.host_id ? engine->settings.host_id : host);
     read_switches(engine, engine->self->switches);
 
-    hwloc_topology_t topology = topology_load();
+    hwloc_topology_t topology = engine->only_observes ? NULL : topology_load(); /* hwloc may load GPUs' libraries */
     engine->machine = measure_machine(topology);
     engine->self->core_cache_bytes = (uint32_t)engine->machine.core_cache_bytes;
     engine->self->numa_node = read_binding(topology, engine->self->cpus);

@@ -12,10 +12,10 @@ enum { KERNEL_CH_STOP = 22, FLOAT32 = 7, INT8 = 0 };
 
 const char *const function_names[] = {"Broadcast", "Reduce",   "AllGather", "ReduceScatter",
                                       "AllReduce", "SendRecv", "Send",      "Recv"};
-int version, mask;
+int version;
 
 static void *library;
-static int users;
+static int users, mask;
 static const struct {
     const char *name;
     void (*init)(void);
@@ -38,6 +38,8 @@ void plugin_init(const char *path, struct comm *comm)
     char symbol[32];
     uint32_t config[2] = {0};
     snprintf(symbol, sizeof symbol, "ncclProfiler_v%d", version);
+    if (!version)
+        return;
     if (users++ == 0)
         check((library = dlopen(path, RTLD_NOW | RTLD_LOCAL)) && (plugin = dlsym(library, symbol)), "loading");
     int result;
@@ -57,6 +59,8 @@ void plugin_init(const char *path, struct comm *comm)
 
 void plugin_finalize(struct comm *comm)
 {
+    if (!version)
+        return;
     check(plugin->finalize(comm->context) == 0, "finalize");
     if (--users == 0)
         dlclose(library);
@@ -85,6 +89,8 @@ static struct event event_of(int type, void *parent, int rank)
 
 static void *start(void *context, struct event event)
 {
+    if (!version)
+        return NULL;
     void *handle = &event; /* NCCL reuses its handles, and some of its versions do not clear them */
     check(plugin->start(context, &handle, &event) == 0 && handle != &event, "startEvent");
     return handle;

@@ -30,6 +30,8 @@ enum { MAX_COMMS = 8, MAX_RANKS = 32, MAX_TASKS = 1 << 14, MAX_GROUP = 2 * MAX_R
 /* The calls that have started, by communicator, rank, function and peer. */
 static _Atomic uint64_t (*board)[MAX_RANKS][FUNCTIONS][MAX_RANKS];
 
+static uint64_t first_id; /* differs from job to job, as NCCL's ids do */
+
 static struct stream {
     struct comm comm;
     pthread_t proxy;
@@ -138,7 +140,8 @@ static struct stream *init(const char *plugin, char *const fields[5])
 {
     static int count;
     struct stream *stream = &streams[count++];
-    stream->comm = (struct comm){0xabc0 + (uint64_t)number(fields[1]), number(fields[2]), number(fields[3]), fields[4]};
+    stream->comm =
+        (struct comm){first_id + (uint64_t)number(fields[1]), number(fields[2]), number(fields[3]), fields[4]};
     stream->tasks = calloc(MAX_TASKS, sizeof *stream->tasks);
     stream->group_sizes = calloc(MAX_TASKS, sizeof *stream->group_sizes);
     plugin_init(plugin, &stream->comm);
@@ -171,6 +174,8 @@ int main(int argc, char **argv)
     if (file < 0 || ftruncate(file, MAX_COMMS * sizeof *board) != 0)
         return 2;
     board = mmap(NULL, MAX_COMMS * sizeof *board, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
+    for (const char *letter = argv[3]; *letter; letter++)
+        first_id = first_id * 131 + (uint64_t)*letter * MAX_COMMS;
     version = number(argv[2]);
     struct stream *stream = streams;
     for (char **word = argv + 4; *word; word++) {

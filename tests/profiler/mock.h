@@ -27,7 +27,7 @@ struct task {
     void *call_handle, *handle, *channel_handles[2];
 };
 
-extern int version, mask;
+extern int version; /* 0 for a rank that has no plug-in */
 
 void plugin_init(const char *path, struct comm *comm);
 void plugin_finalize(struct comm *comm);

@@ -14,7 +14,7 @@
 enum { QUEUED_CALLS = 4096, RUNNING_CALLS = 1024 };
 
 /* The collectives of a rank, or its messages. Each has a number, from 1. */
-struct call_queue {
+struct call_queue { /* NOLINT(clang-analyzer-optin.performance.Padding): its fields are grouped by writer */
     /* Written by the thread that enqueues. */
     _Atomic uint64_t enqueued;
     struct queued_call {

@@ -5,7 +5,8 @@
  *
  * CASE is a name from `cases` below. LAYOUT is `thread` (one drives both ranks), `processes`, or `hosts`: processes
  * that claim to be on two hosts, which is how any version of NCCL lets them share a GPU. BYTES is the largest buffer.
- * A case has the same digest in every layout, and on every correct library. */
+ * A case has the same digest in every layout, and on every correct library. With LATE_SECONDS, rank 1's process
+ * sleeps that long before its second round. */
 #include "kernels.h"
 
 #include <dlfcn.h>
@@ -222,6 +223,9 @@ static void consume(enum operation operation, size_t count)
 
 static void fill_round(int round, size_t count)
 {
+    const char *lateness = getenv("LATE_SECONDS");
+    if (lateness && round == 1 && count <= UNEVEN && ranks->number == 1)
+        sleep((unsigned)strtoul(lateness, NULL, 10));
     each_rank
         for (enum operation operation = 0; operation < OPERATION_COUNT; operation++)
             for (size_t place = 0; place < count; place++)
