@@ -63,6 +63,7 @@ def try_installation(run, prefix, env):
     version = run("tutti", "--version", env=env).stdout.split()[1]
     table = run("tutti", "run", "-n", 2, prefix / "bin/all_reduce_perf", "-b", 64, "-e", 64, env=env).stdout
     assert re.search(r"Out of bounds values *: 0 OK", table)
+    assert re.search(r"stacks +on\n", run("tutti", "info", env=env).stdout)
     assert version in run(prefix / "bin/mccl_version", env=env).stdout
     run("test", "-s", prefix / "share/man/man1/tutti.1", "-a", "-s", prefix / "share/bash-completion/completions/tutti")
 

@@ -168,6 +168,7 @@ def test_unusual_frames_are_unwound_or_left_out(subject, compiled, compiler):
     assert (len(deep.frames), deep.is_cut, set(own(deep))) == (64, True, {"on_signal", "recurse"})
     stale = read("stale")
     assert (own(stale), stale.is_cut) in [(["revisit"], True), (["revisit", *C_CALLERS], False)]
+    assert own(read("arguments")) == ["with_many_arguments", "aligned", *C_CALLERS]
 
 
 @pytest.mark.parametrize("level", ["-O0", "-O2"])
@@ -242,14 +243,15 @@ def perf_is_allowed():
     return int(Path("/proc/sys/kernel/perf_event_paranoid").read_text()) <= 2
 
 
-@pytest.mark.parametrize("way", ["compute", "yield", "clock", "nap"])
+@pytest.mark.parametrize("way", ["compute", "yield", "clock", "stub", "nap"])
 def test_a_running_thread_is_sampled_or_stopped(subject, compiled, way):
     program = compiled("gcc -O2 -g subject.c")
-    stopped = subject(program, way, deny="perf_event_open")
-    stopped.read_until(lambda stack: own(stack) == C_CALLERS, may_stop=True)
-    stopped.process.kill()
-    if perf_is_allowed() or way == "nap":
-        subject(program, way, deny="ptrace").read_until(lambda stack: own(stack) == C_CALLERS)
+    for deny in ["perf_event_open", *["ptrace"] * (perf_is_allowed() or way == "nap")]:
+        running, may_stop = subject(program, way, deny=deny), deny != "ptrace"
+        running.read_until(lambda stack: own(stack) == C_CALLERS, may_stop=may_stop)
+        for _ in range(5):
+            assert own(running.read_until(lambda stack: stack.frames, may_stop=may_stop)) == C_CALLERS
+        running.process.kill()
 
 
 def test_a_running_thread_is_not_stopped_without_leave(subject, compiled):
@@ -399,7 +401,8 @@ def test_python_gives_its_own_frames(script, prefix, python):
     program = script(python, "calls")
     program.read_until(lambda stack: "fibonacci" in own(stack))
     for _ in range(10):
-        assert set(own(program.read())) == {"fibonacci"}
+        stack = program.read()
+        assert (set(own(stack)[:-3]), places(stack)[-3:]) == ({"fibonacci"}, python_places("calls"))
     program.process.kill()
 
     callers = ["fetch_shard", "train_step", "<module>"]

@@ -13,6 +13,7 @@
 #include <string.h>
 #include <sys/epoll.h>
 #include <sys/prctl.h>
+#include <sys/syscall.h>
 #include <sys/wait.h>
 #include <time.h>
 #include <unistd.h>
@@ -110,6 +111,19 @@ static NOT_INLINED void visit_earlier(void)
     forever++;
 }
 
+static NOT_INLINED void with_many_arguments(void)
+{
+    syscall(SYS_ppoll, 0L, 0L, 0L, 0L, 0L, 0L, 0L, 0L, 0L); /* the last four are pushed */
+    forever++;
+}
+
+static NOT_INLINED void aligned(void)
+{
+    _Alignas(64) volatile char room[64] = {0};
+    with_many_arguments();
+    forever = room[0];
+}
+
 static NOT_INLINED void with_large_frame(void)
 {
     volatile char room[1 << 20];
@@ -140,6 +154,9 @@ static NOT_INLINED void fetch_shard(void)
     } else if (is("clock")) {
         for (say_ready(); forever;)
             clock_gettime(CLOCK_MONOTONIC, &(struct timespec){0});
+    } else if (is("stub")) { /* much of this loop's time is in the PLT */
+        for (say_ready(); forever;)
+            pthread_testcancel();
     } else if (is("harm")) {
         watch_for_harm();
     } else if (is("malloc")) {
@@ -155,7 +172,11 @@ static NOT_INLINED void fetch_shard(void)
     } else if (is("stale")) {
         say_ready();
         visit_earlier();
-        revisit(8000, 1);
+        void (*volatile by_pointer)(size_t, int) = revisit;
+        by_pointer(8000, 1);
+    } else if (is("arguments")) {
+        say_ready();
+        aligned();
     }
     forever++;
 }

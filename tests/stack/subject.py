@@ -50,7 +50,7 @@ def fetch_shard(way):
         ctypes.PyDLL(None).pause()  # at hold
     elif way == "calls":
         say_ready()
-        fibonacci(100)  # at calls
+        fibonacci(55)  # at calls
     elif way == "queue":
         say_ready()
         queue.Queue().get()

@@ -66,62 +66,88 @@ static uint64_t find_callee(uint64_t address)
 
 /* ---- The frame pointer ---- */
 
-/* How far the prologue has lowered the stack pointer after its pushes. Fails if anything else may have moved it:
- * alloca(), an alignment, a call's arguments, or an epilogue. Bytes that only look like such instructions err on the
- * safe side. */
-static bool measure_locals(uint64_t start, uint64_t end, uint64_t pc, uint64_t *bytes)
+/* How far the stack pointer is below the registers that the prologue has pushed, at a call. */
+struct frame_size {
+    uint64_t locals;
+    uint64_t slack; /* the most that an alignment and the call's arguments can add */
+};
+
+/* Fails if the size has no bound, as with alloca(). This decodes no instructions, but only searches for those that move
+ * %rsp, so other bytes that look like them make it fail or widen the slack. */
+static bool measure_frame(uint64_t start, uint64_t end, struct frame_size *size)
 {
-    enum { PADDING = 8, PROLOGUE = 128, SUB_RSP = 0xec, ADD_RSP = 0xc4, AND_RSP = 0xe4, PAGE = 4096 };
+    enum { ADD = 0xc4, AND = 0xe4, SUB = 0xec, PROLOGUE = 96, PADDING = 8, PAGE = 4096 };
     static uint8_t code[(1 << 20) + PADDING];
-    size_t length = end - start, here = pc - start;
-    if (length > sizeof code - PADDING || !target_read(start, code, length) ||
-        !memmem(code, min_size(here, PROLOGUE), "\x48\x89\xe5", 3)) /* mov %rsp,%rbp */
+    size_t length = end - start;
+    if (length > sizeof code - PADDING || !target_read(start, code, length))
         return false;
-    memset(code + length, 0, PADDING);
-    *bytes = 0;
-    for (const uint8_t *at = code; at < code + length; at++) {
+    const uint8_t *prologue = memmem(code, length, "\x48\x89\xe5", 3); /* mov %rsp,%rbp */
+    uint64_t alignment = 0, arguments = 16;                            /* so few may be popped without an add */
+    uint64_t later = 0;
+    size->locals = 0;
+    for (const uint8_t *at = prologue; at && at < code + length; at++) {
         if ((at[0] & ~4) != 0x48) /* a prefix for 64 bits, whose destination may be %rsp */
             continue;
-        bool has_constant = at[1] == 0x81 || at[1] == 0x83, is_from_register = (at[2] & 0xc7) == 0xc4;
-        if (((at[1] == 0x29 || at[1] == 0x89) && is_from_register) || (has_constant && at[2] == AND_RSP))
+        if ((at[1] == 0x29 || at[1] == 0x89) && (at[2] & 0xc7) == 0xc4) /* sub or mov, from a register */
             return false;
-        bool lowers = has_constant && (at[2] == SUB_RSP || (at[1] == 0x83 && at[2] == ADD_RSP && at[3] == 0x80));
-        if (lowers && !*bytes && at < code + min_size(here, PROLOGUE))
-            *bytes = at[1] == 0x83 ? at[3] : (uint64_t)displacement_at(at + 3);
+        if (at[1] != 0x81 && at[1] != 0x83)
+            continue;
+        int64_t constant = at[1] == 0x81 ? displacement_at(at + 3) : at[3] - 2 * (at[3] & 0x80);
+        int64_t lowers = at[2] == SUB ? constant : at[2] == ADD ? -constant : 0;
+        if (at[2] == AND)
+            alignment = (uint64_t)-constant;
+        else if (lowers > 0 && !size->locals && at < prologue + PROLOGUE)
+            size->locals = (uint64_t)lowers;
+        else if (lowers > 0)
+            later = max_size(later, (uint64_t)lowers);
+        else if (lowers < 0 && (uint64_t)-lowers != size->locals)
+            arguments = max_size(arguments, (uint64_t)-lowers);
     }
-    const uint8_t *next = code + here;
-    bool pops =
-        (next[next[0] == 0x41] & ~7) == 0x58 || (next[0] == 0x48 && (next[1] & ~2) == 0x81 && next[2] == ADD_RSP);
-    return !pops && *bytes != PAGE; /* a large frame may be made a page at a time */
+    size->slack = alignment + arguments;
+    /* What is lowered later and never raised is an alloca() of a constant. A large frame may be made by pages. */
+    return prologue && later <= arguments && size->locals != PAGE && size->slack <= PAGE;
 }
 
-/* /proc gives no frame pointer, and a system call's wrapper seldom saves it. It points to the caller's, which is
- * followed by the return address. Locals may hold such pairs from earlier calls, so a pair counts only if it is just
- * where the prologue has put it, or if no other one returns from this function. */
-uint64_t code_find_frame_pointer(const struct snapshot *snapshot, const struct registers *registers, uint64_t address,
-                                 uint64_t saved_bytes)
+/* A frame pointer points to a record of two words: the caller's frame pointer, and the return address. Gives the record
+ * from `low` to `high` that must be the function's, or 0. It is the only one there; or else it follows a call of this
+ * very function, and all others follow calls of other functions. */
+static uint64_t find_record(const struct snapshot *snapshot, uint64_t function, uint64_t low, uint64_t high)
 {
     enum { ALIGNMENT = 16 };
-    uint64_t start, end, locals, found = 0;
-    uint64_t base = snapshot->registers.values[STACK_POINTER], lowest = registers->values[STACK_POINTER] + saved_bytes;
-    if (!find_function(address, &start, &end))
-        return 0;
-    bool is_measured = measure_locals(start, end, registers->pc, &locals) && (lowest + locals) % ALIGNMENT == 0;
-    if (is_measured && lowest + locals + ALIGNMENT > base + snapshot->length)
-        return code_follows_call_of(target_word(lowest + locals + 8), address) ? lowest + locals : 0;
-    for (uint64_t pair = round_up(is_measured ? lowest + locals : lowest, ALIGNMENT);
-         pair >= base && pair + ALIGNMENT <= base + snapshot->length; pair += ALIGNMENT) {
-        uint64_t return_address;
-        memcpy(&return_address, snapshot->memory + (pair - base) + 8, sizeof return_address);
-        if (is_measured && pair == lowest + locals && is_return_address(return_address))
-            return pair;
-        if (find_callee(return_address) != start)
+    uint64_t last = 0, own = 0, caller, return_address;
+    int records = 0, rivals = 0;
+    for (uint64_t record = low / ALIGNMENT * ALIGNMENT; record <= high; record += ALIGNMENT) {
+        if (!snapshot_word(snapshot, record, &caller) || !snapshot_word(snapshot, record + 8, &return_address) ||
+            !is_return_address(return_address))
             continue;
-        if (found)
-            return 0;
-        found = pair;
+        uint64_t callee = find_callee(return_address);
+        last = record;
+        own = callee == function ? record : own;
+        records++;
+        rivals += !callee || callee == function;
+        if (callee == function && caller == record + ALIGNMENT) /* the next is that of a caller that has no locals */
+            break;
     }
-    return found;
+    return records == 1 ? last : rivals == 1 ? own : 0;
+}
+
+/* /proc gives no frame pointer, and a system call's wrapper seldom saves it. Locals may hold the records of earlier
+ * calls, so the search starts past them. It covers them too if that proves nothing: the thread may be in an epilogue.
+ */
+uint64_t code_find_frame_pointer(const struct snapshot *snapshot, uint64_t address, uint64_t stack_pointer,
+                                 uint64_t saved_bytes)
+{
+    uint64_t start, end;
+    struct frame_size size;
+    if (!find_function(address, &start, &end) || !measure_frame(start, end, &size))
+        return 0;
+    uint64_t low = stack_pointer + saved_bytes + size.locals, high = low + size.slack, return_address;
+    if (!snapshot_word(snapshot, high + 8, &return_address) && snapshot->length == sizeof snapshot->memory)
+        return find_callee(target_word(low + 8)) == start ? low : 0;
+    uint64_t record = find_record(snapshot, start, low, high);
+    if (record && snapshot_word(snapshot, record + 8, &return_address) && find_callee(return_address) == start)
+        return record;
+    return find_record(snapshot, start, stack_pointer, high);
 }
 
 #else
@@ -136,10 +162,10 @@ static uint64_t find_callee(uint64_t address)
 }
 
 /* Here a function that needs its frame pointer to be unwound is rare, and so is a callee that does not save it. */
-uint64_t code_find_frame_pointer(const struct snapshot *snapshot, const struct registers *registers, uint64_t address,
+uint64_t code_find_frame_pointer(const struct snapshot *snapshot, uint64_t address, uint64_t stack_pointer,
                                  uint64_t saved_bytes)
 {
-    (void)snapshot, (void)registers, (void)address, (void)saved_bytes;
+    (void)snapshot, (void)address, (void)stack_pointer, (void)saved_bytes;
     return 0;
 }
 

@@ -46,6 +46,19 @@ uint64_t image_code_address(const struct image *image, uint64_t offset)
     return offset;
 }
 
+bool image_is_in_plt(const struct image *image, uint64_t address)
+{
+    static const char prefix[] = ".plt"; /* also of .plt.sec and .plt.got */
+    const Elf64_Ehdr *header = part(image, 0, sizeof *header);
+    const Elf64_Shdr *section, *names = header ? section_at(image, header->e_shstrndx) : NULL;
+    for (size_t i = 0; names && (section = section_at(image, i)); i++) {
+        const char *name = part(image, names->sh_offset + section->sh_name, strlen(prefix));
+        if (name && memcmp(name, prefix, strlen(prefix)) == 0 && address - section->sh_addr < section->sh_size)
+            return true;
+    }
+    return false;
+}
+
 /* ---- Symbols ---- */
 
 struct symbols {

@@ -10,13 +10,21 @@ struct rule {
 };
 
 static const struct rule module_names[] = {
-    {"libtutti*", FRAME_COMMUNICATION},   {"lib[nm]ccl[.-]*", FRAME_COMMUNICATION},
-    {"libmpi[._]*", FRAME_COMMUNICATION}, {"python[0-9]*", FRAME_LIBRARY},
-    {"libpython*", FRAME_LIBRARY},        {"libc.so*", FRAME_LIBRARY},
-    {"libm.so*", FRAME_LIBRARY},          {"lib*c++*.so*", FRAME_LIBRARY},
-    {"libgcc_s.so*", FRAME_LIBRARY},      {"libgfortran*", FRAME_LIBRARY},
-    {"lib*omp.so*", FRAME_LIBRARY},       {"libcuda*", FRAME_LIBRARY},
-    {"\\[vdso]", FRAME_LIBRARY},          {NULL},
+    {"libtutti*", FRAME_COMMUNICATION},
+    {"lib[nm]ccl[.-]*", FRAME_COMMUNICATION},
+    {"libmpi[._]*", FRAME_COMMUNICATION},
+    {"python", FRAME_LIBRARY},
+    {"python[0-9]*", FRAME_LIBRARY},
+    {"libpython*", FRAME_LIBRARY},
+    {"libc.so*", FRAME_LIBRARY},
+    {"libm.so*", FRAME_LIBRARY},
+    {"lib*c++*.so*", FRAME_LIBRARY},
+    {"libgcc_s.so*", FRAME_LIBRARY},
+    {"libgfortran*", FRAME_LIBRARY},
+    {"lib*omp.so*", FRAME_LIBRARY},
+    {"libcuda*", FRAME_LIBRARY},
+    {"\\[vdso]", FRAME_LIBRARY},
+    {NULL},
 };
 
 /* What runs the program's own code, like `python -m mpi4py` or a training framework, is not communication. */

@@ -4,6 +4,8 @@
 
 #include "stack/reader/target.h"
 
+#include <string.h>
+
 /* ---- names.c, owners.c ---- */
 
 /* Sets the function from a symbol, as its source would spell it. Returns whether the symbol was mangled. */
@@ -39,14 +41,24 @@ enum capture { CAPTURED, CAPTURE_MISSED, CAPTURE_REFUSED };
 enum capture running_sample(pid_t thread, struct snapshot *snapshot);
 enum capture running_stop(pid_t thread, struct snapshot *snapshot);
 
+/* Fails if the snapshot does not have that word. */
+static inline bool snapshot_word(const struct snapshot *snapshot, uint64_t address, uint64_t *word)
+{
+    uint64_t offset = address - snapshot->registers.values[STACK_POINTER];
+    if (offset >= snapshot->length || snapshot->length - offset < sizeof *word)
+        return false;
+    memcpy(word, snapshot->memory + offset, sizeof *word);
+    return true;
+}
+
 /* ---- code.c ---- */
 
 /* Whether the instruction before this address surely calls the function that has `callee`. */
 bool code_follows_call_of(uint64_t address, uint64_t callee);
 
-/* The frame pointer of the function that has `address`, and goes on at `registers->pc`; or 0 if it is in doubt. Its
- * prologue has pushed `saved_bytes` below that pointer. */
-uint64_t code_find_frame_pointer(const struct snapshot *snapshot, const struct registers *registers, uint64_t address,
+/* The frame pointer of the function that has `address`, or 0 if it is in doubt. Its prologue has pushed `saved_bytes`
+ * below that pointer. */
+uint64_t code_find_frame_pointer(const struct snapshot *snapshot, uint64_t address, uint64_t stack_pointer,
                                  uint64_t saved_bytes);
 
 /* ---- unwind.c ---- */

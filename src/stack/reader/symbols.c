@@ -64,8 +64,8 @@ static void name_function(struct stack_frame *frame, Dwarf_Die *function, const 
     symbol = symbol ? symbol : text_of(function, DW_AT_linkage_name);
     bool is_mangled = symbol && *symbol && frame_set_symbol(frame, symbol);
     const char *name = text_of(function, DW_AT_name);
-    if (name && !is_mangled && (!symbol || !*symbol || symbol[strlen(symbol) - 1] == '_'))
-        frame_set_function(frame, name);
+    if (name && *name && !is_mangled && (!symbol || !*symbol || frame->function[strlen(frame->function) - 1] == '_'))
+        frame_set_symbol(frame, name);
 }
 
 /* Appends the frames of an address, each starting as a copy of `plain`. Fails if it has no debug information. */

@@ -23,10 +23,8 @@ static bool is_known(const struct registers *registers, uint64_t number)
 
 static bool read_stack(struct cursor *cursor, uint64_t address, uint64_t *word)
 {
-    const struct snapshot *snapshot = cursor->snapshot;
-    uint64_t offset = address - snapshot->registers.values[STACK_POINTER];
-    if (offset < snapshot->length && snapshot->length - offset >= sizeof *word)
-        return memcpy(word, snapshot->memory + offset, sizeof *word);
+    if (snapshot_word(cursor->snapshot, address, word))
+        return true;
     cursor->is_past_snapshot = true;
     return target_read(address, word, sizeof *word);
 }
@@ -105,8 +103,8 @@ static bool find_cfa(struct cursor *cursor, Dwarf_Frame *rules)
         return false;
     if (count == 1 && ops->atom == DW_OP_bregx && ops->number == FRAME_POINTER &&
         !is_known(&cursor->registers, FRAME_POINTER)) {
-        uint64_t found =
-            code_find_frame_pointer(cursor->snapshot, &cursor->registers, cursor->address, count_saved_bytes(rules));
+        uint64_t found = code_find_frame_pointer(cursor->snapshot, cursor->address,
+                                                 cursor->registers.values[STACK_POINTER], count_saved_bytes(rules));
         if (found)
             register_set(&cursor->registers, FRAME_POINTER, found);
     }
@@ -164,6 +162,26 @@ static enum step step(struct cursor *cursor)
     return LOST;
 }
 
+/* A thread that is caught in a stub is shown at the call. The stub has left its caller's registers as they were. */
+static void leave_plt(struct cursor *cursor)
+{
+    const struct module *module = module_at(cursor->address);
+    if (!module || !image_is_in_plt(&module->image, cursor->address - module->bias))
+        return;
+    struct registers caller = cursor->registers;
+#ifdef __x86_64__
+    if (!read_stack(cursor, caller.values[STACK_POINTER], &caller.pc))
+        return;
+    caller.values[STACK_POINTER] += sizeof caller.pc;
+#else
+    caller.pc = caller.values[LINK_REGISTER];
+#endif
+    if (module_at(caller.pc - 1)) { /* not so while the stub calls the loader */
+        cursor->registers = caller;
+        cursor->address = caller.pc - 1;
+    }
+}
+
 /* Nothing outside the main program is of interest, nor is a thread's entry point. */
 static bool is_in_main(uint64_t address)
 {
@@ -176,6 +194,7 @@ void unwind(const struct snapshot *snapshot, struct backtrace *backtrace)
 {
     struct cursor cursor = {snapshot, snapshot->registers, snapshot->registers.pc};
     enum step result = STEPPED;
+    leave_plt(&cursor);
     for (backtrace->count = 0; result == STEPPED && backtrace->count < MAX_STACK_FRAMES;) {
         backtrace->addresses[backtrace->count++] = cursor.address;
         if (is_in_main(cursor.address))
