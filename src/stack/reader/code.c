@@ -131,8 +131,16 @@ static uint64_t find_record(const struct snapshot *snapshot, uint64_t function, 
     return records == 1 ? last : rivals == 1 ? own : 0;
 }
 
+/* A push, a pop or a sub from %rsp: the frame may be only partly there. */
+static bool is_in_prologue_or_epilogue(uint64_t pc)
+{
+    uint8_t code[3];
+    return !target_read(pc, code, sizeof code) || code[code[0] == 0x41] >> 4 == 5 ||
+           (code[0] == 0x48 && (code[1] & ~2) == 0x81 && code[2] == 0xec);
+}
+
 /* /proc gives no frame pointer, and a system call's wrapper seldom saves it. Locals may hold the records of earlier
- * calls, so the search starts past them. It covers them too if that proves nothing: the thread may be in an epilogue.
+ * calls, so the search starts past them. It covers them too if that proves nothing.
  */
 uint64_t code_find_frame_pointer(const struct snapshot *snapshot, uint64_t address, uint64_t stack_pointer,
                                  uint64_t saved_bytes)
@@ -144,7 +152,8 @@ uint64_t code_find_frame_pointer(const struct snapshot *snapshot, uint64_t addre
     uint64_t low = stack_pointer + saved_bytes + size.locals, high = low + size.slack, return_address;
     if (!snapshot_word(snapshot, high + 8, &return_address) && snapshot->length == sizeof snapshot->memory)
         return find_callee(target_word(low + 8)) == start ? low : 0;
-    uint64_t record = find_record(snapshot, start, low, high);
+    bool is_whole = address != snapshot->registers.pc || !is_in_prologue_or_epilogue(address);
+    uint64_t record = is_whole ? find_record(snapshot, start, low, high) : 0;
     if (record && snapshot_word(snapshot, record + 8, &return_address) && find_callee(return_address) == start)
         return record;
     return find_record(snapshot, start, stack_pointer, high);
