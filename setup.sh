@@ -45,6 +45,7 @@ usage: ./setup.sh COMMAND [--seed=N]
   test [--full]  run a sample of the tests, also with assertions and sanitizers; --full runs all, and for longer
   test-rdma      run the collectives over real verbs, on soft-RoCE in QEMU
   test-nfs       run the tests of files on real NFS, in QEMU
+  test-yama      run the tests of reading stacks on a kernel that restricts ptrace and perf, in QEMU
   lint [--full]  check format, warnings and types; --full analyzes ten times deeper
 
 The tests' seed picks the sample and the random cases. It has up to nine digits, and is 1 by default.
@@ -142,6 +143,16 @@ fetch_jax() {
     local folder=${XDG_CACHE_HOME:-$HOME/.cache}/tutti/jax
     [[ -x $folder/bin/pip ]] || python3 -m venv "$folder"
     "$folder/bin/pip" install --disable-pip-version-check "jax==$jax_version" | sed -n '/^Successfully/p'
+}
+
+# Each version keeps its frames in another way. Debian has 3.11, and mpi4py's folder 3.12.
+fetch_pythons() {
+    local folder=${XDG_CACHE_HOME:-$HOME/.cache}/tutti package
+    command -v micromamba >/dev/null || return 0
+    for package in python={3.9,3.10,3.13,3.14} python-freethreading={3.13,3.14}; do
+        [[ -e $folder/${package/=/-}/bin/python ]] ||
+            micromamba create --quiet --yes --channel conda-forge --prefix "$folder/${package/=/-}" "$package"
+    done
 }
 
 # build_wheel [PIP_OPTION...]
@@ -248,7 +259,7 @@ done
 set -- "${words[@]}"
 
 case "$*" in
-test | "test --quick" | "test --full" | test-rdma | test-nfs) echo "The seed is $TEST_SEED." ;;&
+test | "test --quick" | "test --full" | test-rdma | test-nfs | test-yama) echo "The seed is $TEST_SEED." ;;&
 demo)
     install_missing "${build_packages[@]}"
     build default
@@ -289,6 +300,7 @@ test | "test --full")
     install_prebuilt
     fetch_torch "${@:2}"
     [[ ${2-} != --full ]] || fetch_jax
+    [[ ${2-} != --full ]] || fetch_pythons
     cache_compilations
     build_wheel --config-settings=cmake.define.CMAKE_COMPILE_WARNING_AS_ERROR=ON
     run_tests "${@:2}"
@@ -307,6 +319,13 @@ test-nfs)
     [[ -d $kernel/nfs/sbin ]] || unpack "$kernel/nfs" "${nfs_packages[@]}" # installing them would start their daemons
     build default -DBUILD_TESTING=ON
     tests/nfs "$kernel" build
+    ;;
+test-yama)
+    install_missing "${build_packages[@]}" "${qemu_packages[@]}" "${quick_test_packages[@]}"
+    kernel=${XDG_CACHE_HOME:-$HOME/.cache}/tutti/kernel
+    unpack_kernel "$kernel"
+    build default -DBUILD_TESTING=ON
+    tests/yama "$kernel" build
     ;;
 lint | "lint --full")
     install_missing "${build_packages[@]}" "${test_packages[@]}" "${lint_packages[@]}"

@@ -1,6 +1,8 @@
 """src/stack on its own: the frames that it finds, and that the program cannot notice. tests/stack has the programs."""
 
 import contextlib
+import ctypes
+import errno
 import os
 import re
 import shutil
@@ -19,6 +21,7 @@ CACHE = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "tutti"
 PROGRAM, LIBRARY, COMMUNICATION = range(3)
 ORDINARY_USER = {"user": 65534, "group": 65534, "extra_groups": []} if os.geteuid() == 0 else {}
 PATIENCE = 30  # seconds
+FORBIDDEN = "the kernel does not let its memory be read"
 
 Frame = namedtuple("Frame", "owner line file function")
 Stack = namedtuple("Stack", "is_python is_cut problem frames")
@@ -163,7 +166,7 @@ def test_unusual_frames_are_unwound_or_left_out(subject, compiled, compiler):
 
     assert own(read("signal")) == ["on_signal", *C_CALLERS]
     assert own(read("large")) == ["with_large_frame", *C_CALLERS]
-    assert own(read("pause", "thread")) == C_CALLERS[:3]
+    assert [frame.function for frame in read("pause", "thread").frames[-3:]] == C_CALLERS[:3]
     deep = read("recurse")
     assert (len(deep.frames), deep.is_cut, set(own(deep))) == (64, True, {"on_signal", "recurse"})
     stale = read("stale")
@@ -175,7 +178,7 @@ def test_unusual_frames_are_unwound_or_left_out(subject, compiled, compiler):
 def test_cpp_names_have_no_parameters(subject, compiled, level):
     stack = subject(compiled(f"g++ {level} -g subject.cc")).asleep().read()
     assert places(stack)[0] == ("data::wait", "subject.cc", line_of("subject.cc", "wait"))
-    assert own(stack)[1:3] == ["data::Loader::fetch", "data::Loader::operator<<"]
+    assert own(stack)[1:3] == ["data::Loader::fetch", "data::Loader::operator+"]
     assert own(stack)[3:] in (["operator()", "main"], ["main::{lambda#1}::operator()", "main"])
     assert places(stack)[3][2] == line_of("subject.cc", "lambda")
 
@@ -240,12 +243,14 @@ def test_info_says_what_is_missing(build, run, no_libdw, tmp_path):
 
 
 def perf_is_allowed():
-    return int(Path("/proc/sys/kernel/perf_event_paranoid").read_text()) <= 2
+    """Unless a seccomp filter refuses the call, it gets as far as its null pointer."""
+    ctypes.CDLL(None, use_errno=True).syscall({"x86_64": 298, "aarch64": 241}[os.uname().machine], None, 0, -1, -1, 0)
+    return ctypes.get_errno() == errno.EFAULT and int(Path("/proc/sys/kernel/perf_event_paranoid").read_text()) <= 2
 
 
 @pytest.mark.parametrize("way", ["compute", "yield", "clock", "stub", "nap"])
-def test_a_running_thread_is_sampled_or_stopped(subject, compiled, way):
-    program = compiled("gcc -O2 -g subject.c")
+def test_a_running_thread_is_sampled_or_stopped(subject, prefix, way):
+    program = prefix / "stack_subject"
     for deny in ["perf_event_open", *["ptrace"] * (perf_is_allowed() or way == "nap")]:
         running, may_stop = subject(program, way, deny=deny), deny != "ptrace"
         running.read_until(lambda stack: own(stack) == C_CALLERS, may_stop=may_stop)
@@ -254,8 +259,8 @@ def test_a_running_thread_is_sampled_or_stopped(subject, compiled, way):
         running.process.kill()
 
 
-def test_a_running_thread_is_not_stopped_without_leave(subject, compiled):
-    program = subject(compiled("gcc -O2 -g subject.c"), "compute", deny="perf_event_open ptrace")
+def test_a_running_thread_is_not_stopped_without_leave(subject, prefix):
+    program = subject(prefix / "stack_subject", "compute", deny="perf_event_open ptrace")
     program.read_until(lambda stack: stack.problem == "it is running, and would have to be stopped")
     assert program.read(may_stop=True).problem == "it is running, and the kernel does not let it be stopped"
     assert own(program.read("site")) == ["load_batch", "train_step"]
@@ -264,7 +269,7 @@ def test_a_running_thread_is_not_stopped_without_leave(subject, compiled):
 @pytest.mark.parametrize("level", ["-O0", "-O2"])
 def test_another_process_that_is_stopped_stays_so(subject, compiled, level):
     program = compiled(f"gcc {level} -g subject.c")
-    reader, other = subject(program, "pause"), subject(program, "compute")
+    reader, other = subject(program, "pause"), subject(program, "compute", "granted")
     reader.read_until(lambda stack: places(stack) == c_places("compute"), of=other, may_stop=True)
     os.kill(other.pid, signal.SIGSTOP)
     wait_for(lambda: state_of(other.pid) == "T")
@@ -273,6 +278,19 @@ def test_another_process_that_is_stopped_stays_so(subject, compiled, level):
     other.process.kill()
     other.process.wait()
     assert reader.read(of=other).problem == "its process has ended"
+
+
+def test_a_stop_keeps_what_yama_has_granted(subject, prefix):
+    """Only tests/yama gives this a kernel that refuses anything."""
+    scope = Path("/proc/sys/kernel/yama/ptrace_scope")
+    is_restricted = scope.exists() and int(scope.read_text()) > 0
+    reader = subject(prefix / "stack_subject", "pause")
+    for twist, is_readable in [("", not is_restricted), ("granted", True)]:
+        program = subject(prefix / "stack_subject", "compute", twist, deny="perf_event_open")
+        program.read_until(lambda stack: own(stack) == C_CALLERS, may_stop=True)
+        os.kill(program.pid, signal.SIGSTOP)
+        wait_for(lambda pid=program.pid: state_of(pid) == "T")
+        assert reader.read(of=program).problem == ("" if is_readable else FORBIDDEN)
 
 
 # ---- No harm ----
@@ -300,13 +318,13 @@ def test_a_thread_may_hold_the_lock_of_malloc(subject, prefix):
 
 def test_a_process_that_forbids_reading_gets_a_problem(subject, prefix):
     stack = subject(prefix / "stack_subject", "pause", "undumpable").read(may_stop=True)
-    assert stack.problem == "the kernel does not let its memory be read"
+    assert stack.problem == FORBIDDEN
 
 
-def test_valgrind_goes_on(subject, prefix):
+def test_under_valgrind_there_are_only_sites(subject, prefix):
     program = subject("valgrind", "-q", "--vgdb=no", prefix / "stack_subject", "pause")
-    program.read("site")
-    assert program.process.poll() is None
+    stack, site = program.read_all(program.thread, "site")
+    assert (stack.problem, own(site)) == ("it runs under Valgrind", ["load_batch", "train_step"])
 
 
 @pytest.fixture
@@ -357,15 +375,10 @@ def test_the_reader_inherits_nothing_and_ends_with_the_program(subject, stuck, e
 
 
 def find_pythons():
-    """This one, the one that setup.sh installs for mpi4py, and with --full all others that are at hand."""
+    """This one and those that setup.sh installs, most of them only for --full."""
     yield pytest.param(sys.executable, id="own")
-    for python in CACHE.glob("mpi4py/bin/python"):
-        yield pytest.param(python, id="conda")
-    pyenv = [
-        *Path.home().glob(".pyenv/versions/3.9*/bin/python"),
-        *Path.home().glob(".pyenv/versions/3.1[0-4]*/bin/python"),
-    ]
-    for python in sorted([*CACHE.glob("python-*/bin/python"), *pyenv]):
+    yield from (pytest.param(python, id="conda") for python in CACHE.glob("mpi4py/bin/python"))
+    for python in sorted(CACHE.glob("python-*/bin/python")):
         yield pytest.param(python, id=python.parts[-3], marks=pytest.mark.full)
 
 
@@ -433,7 +446,7 @@ def test_a_python_frame_is_owned_by_its_package(script, prefix, module, owner):
 
 
 def test_a_native_thread_of_python_gives_native_frames(script, subject, prefix):
-    program = script(sys.executable, "sleep", env={}).asleep()
+    program = script(sys.executable, "sleep", "granted", env={}).asleep()
     (other,) = {int(task.name) for task in Path(f"/proc/{program.pid}/task").iterdir()} - {program.thread}
     wait_for(lambda: state_of(other) == "S")
     native, python = subject(prefix / "stack_subject", "pause").read_all(other, program.thread, of=program)

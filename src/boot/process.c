@@ -66,8 +66,10 @@ void process_allow_reader(pid_t reader)
     pid_t ancestor = descends_from(getpid(), named) ? named : getpid();
     while (ancestor && !descends_from(reader, ancestor))
         ancestor = process_parent(ancestor);
-    if (ancestor)
-        prctl(PR_SET_PTRACER, (unsigned long)(named = ancestor), 0, 0, 0);
+    if (!ancestor)
+        return;
+    named = ancestor;
+    prctl(PR_SET_PTRACER, (unsigned long)ancestor, 0, 0, 0);
 }
 
 /* The named ancestor's descendants include this process's. It may be named meanwhile, and that must come last. */

@@ -1,5 +1,6 @@
 #include "driver.h"
 
+#include "boot/process.h"
 #include "stack/stack.h"
 
 #include <pthread.h>
@@ -13,6 +14,11 @@ static _Atomic uint64_t site;
 void driver_note_site(void)
 {
     site = (uint64_t)__builtin_return_address(0);
+}
+
+void driver_allow_siblings(void)
+{
+    process_allow_reader(getppid());
 }
 
 /* Not by stdio, since a test may hold the lock of malloc(). */

@@ -10,4 +10,7 @@ void driver_start(void);
 /* Makes this call the one that "site" stands for. */
 void driver_note_site(void);
 
+/* Under Yama, as a rank does for its peers. */
+void driver_allow_siblings(void);
+
 #endif

@@ -79,7 +79,6 @@ static NOT_INLINED void hold_malloc_lock(void)
 
 static NOT_INLINED void on_signal(int number)
 {
-    say_ready();
     pause();
     forever = !number;
 }
@@ -105,7 +104,7 @@ static NOT_INLINED void revisit(size_t bytes, int waits)
 
 static NOT_INLINED void visit_earlier(void)
 {
-    volatile char room[4000];
+    volatile unsigned char room[4000];
     room[0] = 0;
     revisit(16, room[0]);
     forever++;
@@ -119,14 +118,14 @@ static NOT_INLINED void with_many_arguments(void)
 
 static NOT_INLINED void aligned(void)
 {
-    _Alignas(64) volatile char room[64] = {0};
+    _Alignas(64) volatile unsigned char room[64] = {0};
     with_many_arguments();
     forever = room[0];
 }
 
 static NOT_INLINED void with_large_frame(void)
 {
-    volatile char room[1 << 20];
+    volatile unsigned char room[1 << 20];
     room[0] = 0;
     pause();
     forever = room[0];
@@ -163,8 +162,10 @@ static NOT_INLINED void fetch_shard(void)
         hold_malloc_lock();
     } else if (is("signal")) {
         signal(SIGUSR1, on_signal);
+        say_ready();
         raise(SIGUSR1);
     } else if (is("recurse")) {
+        say_ready();
         recurse(100);
     } else if (is("large")) {
         say_ready();
@@ -213,6 +214,8 @@ int main(int argc, char **argv)
         signal(SIGCHLD, SIG_IGN);
     if (strcmp(twist, "undumpable") == 0)
         prctl(PR_SET_DUMPABLE, 0, 0, 0, 0);
+    if (strcmp(twist, "granted") == 0)
+        driver_allow_siblings();
     if (strcmp(twist, "exec") == 0) {
         sigaddset(&signals, SIGUSR2);
         pthread_sigmask(SIG_BLOCK, &signals, NULL);

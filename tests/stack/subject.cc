@@ -11,6 +11,7 @@ extern "C" {
 #define NOT_INLINED __attribute__((noinline))
 
 static volatile int count;
+static const std::vector<int> none;
 
 namespace data
 {
@@ -30,7 +31,7 @@ template <typename T> struct Loader {
         wait(count, "");
         return {};
     }
-    NOT_INLINED int operator<<(int)
+    template <typename U> NOT_INLINED int operator+(const std::vector<U> &)
     {
         return (int)fetch(std::vector<char>()).size();
     }
@@ -40,7 +41,7 @@ template <typename T> struct Loader {
 int main()
 {
     driver_start();
-    std::function<void()> step = [] { count = data::Loader<float>() << 1; }; // at lambda
+    std::function<void()> step = [] { count = data::Loader<float>() + none; }; // at lambda
     step();
     return count;
 }

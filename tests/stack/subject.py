@@ -1,4 +1,4 @@
-"""subject.c's counterpart: `subject.py DRIVER WAY [thread]`."""
+"""subject.c's counterpart: `subject.py DRIVER WAY [TWIST]`."""
 
 import ctypes
 import os
@@ -75,7 +75,10 @@ def train_step():
     fetch_shard(sys.argv[2])  # at train_step
 
 
-ctypes.CDLL(sys.argv[1]).driver_start()
+driver = ctypes.CDLL(sys.argv[1])
+driver.driver_start()
+if sys.argv[3:] == ["granted"]:
+    driver.driver_allow_siblings()
 os.chdir("/")
 if sys.argv[3:] == ["thread"]:
     threading.Thread(target=train_step).start()

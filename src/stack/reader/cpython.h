@@ -10,7 +10,8 @@ struct cpython_offsets {
     uint64_t interpreter_next, interpreter_threads;
     uint64_t thread_next, thread_id, thread_frame;
     uint64_t cframe_frame; /* in 3.11 and 3.12, thread_frame leads to a _PyCFrame */
-    uint64_t frame_previous, frame_code, frame_instruction, frame_owner;
+    uint64_t frame_previous, frame_code, frame_instruction;
+    uint64_t frame_state; /* a byte: f_executing in 3.9, f_state in 3.10, and then owner */
     uint64_t code_file, code_name, code_lines, code_first_line, code_instructions;
     uint64_t frame_copy, code_copies; /* a free-threaded 3.14 copies the instructions for each thread; else 0 */
     uint64_t bytes_length, bytes_data;

@@ -45,6 +45,15 @@ static bool is_refused_by_yama(void)
     return is_refused;
 }
 
+/* The kernel then knows only Valgrind's own registers. */
+static bool is_under_valgrind(void)
+{
+    for (size_t i = 0; i < target.module_count; i++)
+        if (target.modules[i].is_executable && strstr(target.modules[i].path, "/valgrind/"))
+            return true;
+    return false;
+}
+
 /* Takes a snapshot of a thread of which /proc gave none. Returns why it could not, or NULL. */
 static const char *capture(struct lookup *lookup)
 {
@@ -79,6 +88,8 @@ static void trace(struct lookup *lookup, struct backtrace *backtrace)
         problem = forbidden;
     } else if (python_read(lookup->thread, stack)) {
         publish(lookup);
+    } else if (is_under_valgrind()) {
+        problem = "it runs under Valgrind";
     } else if (!lookup->snapshot.registers.known && (problem = capture(lookup))) {
         lookup->is_settled = false;
     } else {

@@ -60,7 +60,10 @@ static size_t operator_length(const char *text)
         return 0;
     if (text[length] == ' ')
         return length + strcspn(text + length, "(<");
-    return length + (starts_with(text + length, "()") ? 2 : strspn(text + length, "+-*/%^&|~!=<>,[]"));
+    if (text[length] == '(')
+        return length + strlen("()");
+    /* A template's arguments follow, after a space if the operator ends in their bracket. */
+    return length + strspn(text + length, text[length] == '<' ? "<=>" : "+-*/%^&|~!=>,[]");
 }
 
 /* The length of " const &" or the like, after the parameters that end at `text`. */

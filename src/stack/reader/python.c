@@ -163,22 +163,41 @@ static struct call call_of(const char *frame)
     return (struct call){code, (int64_t)(field(frame, at->frame_instruction, 8) - start)};
 }
 
+/* From 3.12 on, a frame that C owns only marks an entry to the interpreter. */
+static bool is_entry(const char *frame)
+{
+    enum { FIRST_OWNER_IN_C = 3 };
+    return python->minor >= 12 && field(frame, python->at.frame_state, 1) >= FIRST_OWNER_IN_C;
+}
+
+/* A frame that has just returned or yielded has no previous one either. */
+static bool may_be_outermost(const char *frame)
+{
+    enum { EXECUTING_IN_3_10 = 0, OWNED_BY_GENERATOR = 1 };
+    uint64_t state = field(frame, python->at.frame_state, 1);
+    switch (python->minor) {
+    case 9: return state;
+    case 10: return state == EXECUTING_IN_3_10;
+    case 11: return state != OWNED_BY_GENERATOR;
+    default: return is_entry(frame);
+    }
+}
+
 /* Each frame is read at once, so that its code and its instruction belong together. */
 static bool walk_frames(uint64_t state, struct walk *walk)
 {
-    enum { FIRST_OWNER_IN_C = 3 }; /* from 3.12 on, such a frame only marks an entry to the interpreter */
     const struct cpython_offsets *at = &python->at;
     char frame[256];
-    size_t bytes = max_size(max_size(at->frame_instruction + 8, at->frame_owner + 1), at->frame_copy + 4);
+    size_t bytes = max_size(max_size(at->frame_instruction + 8, at->frame_state + 1), at->frame_copy + 4);
     uint64_t address = innermost_frame(state);
     walk->depth = 0;
     for (int steps = 0; address && steps < MAX_DEPTH; steps++, address = field(frame, at->frame_previous, 8)) {
         if (bytes > sizeof frame || !target_read(address, frame, bytes))
             return false;
-        if (python->minor < 12 || field(frame, at->frame_owner, 1) < FIRST_OWNER_IN_C)
+        if (!is_entry(frame))
             walk->calls[walk->depth++] = call_of(frame);
     }
-    return true;
+    return walk->depth && (address || may_be_outermost(frame));
 }
 
 /* How many calls the walks share, from the outermost in. The last of them may have gone on to another instruction. */
@@ -198,15 +217,16 @@ static int count_shared(const struct walk *first, const struct walk *second)
 /* A thread that keeps calling may never be seen twice in one place. It then gets the most outer calls that were. */
 static void walk_until_agreed(uint64_t state, struct walk *agreed)
 {
-    enum { TRIES = 200 };
+    enum { TRIES = 2000, WALKS = 50 };
     static struct walk walks[2];
     walks[1].depth = agreed->depth = 0;
-    for (int i = 0; i < TRIES; i++) {
-        struct walk *walk = &walks[i % 2], *earlier = &walks[1 - i % 2];
+    for (int tries = 0, count = 0; tries < TRIES && count < WALKS; tries++) {
+        struct walk *walk = &walks[count % 2], *earlier = &walks[1 - count % 2];
         if (!walk_frames(state, walk))
-            walk->depth = 0;
+            continue;
+        count++;
         int shared = count_shared(walk, earlier);
-        bool is_whole = shared && shared == walk->depth && shared == earlier->depth;
+        bool is_whole = shared == walk->depth && shared == earlier->depth;
         if (is_whole || shared > agreed->depth) {
             agreed->depth = shared;
             memcpy(agreed->calls, walk->calls + walk->depth - shared, (size_t)shared * sizeof *walk->calls);
@@ -224,8 +244,9 @@ static bool describe(const struct walk *walk, struct stack *stack)
         if (!read_string(target_word(call->code + python->at.code_name), name) ||
             !read_string(target_word(call->code + python->at.code_file), path))
             return false;
-        /* From 3.13 on, a frame of the interpreter's own checks what a constructor returns. */
-        struct stack_frame *frame = strcmp(path, "__init__") == 0 ? NULL : stack_push(stack);
+        /* The interpreter's own: one checks what a constructor returns, and one is an entry that is half made. */
+        bool is_shim = strcmp(path, "__init__") == 0 || strcmp(name, "<interpreter trampoline>") == 0;
+        struct stack_frame *frame = is_shim ? NULL : stack_push(stack);
         if (!frame)
             continue;
         frame_set_function(frame, name);

@@ -127,7 +127,7 @@ static enum step step_by(struct cursor *cursor, Dwarf_Frame *rules)
     if (!find_cfa(cursor, rules))
         return LOST;
     struct registers caller = {0};
-    uint64_t value;
+    uint64_t value = 0;
     for (int number = 0; number < REGISTER_COUNT; number++)
         if (recover(cursor, rules, number, &value))
             register_set(&caller, number, value);
@@ -182,12 +182,21 @@ static void leave_plt(struct cursor *cursor)
     }
 }
 
-/* Nothing outside the main program is of interest, nor is a thread's entry point. */
 static bool is_in_main(uint64_t address)
 {
     const struct module *module = module_at(address);
     const char *name = module ? image_function_name(&module->image, address - module->bias) : NULL;
     return name && (strcmp(name, "main") == 0 || strcmp(name, "MAIN__") == 0);
+}
+
+/* Leaves out the entry point of the process or thread, and what the C library has called from there. */
+static void drop_start(struct backtrace *backtrace)
+{
+    while (backtrace->count > 1) {
+        const struct module *module = module_at(backtrace->addresses[--backtrace->count - 1]);
+        if (strncmp(module_name(module), "libc.so", strlen("libc.so")) != 0)
+            break;
+    }
 }
 
 void unwind(const struct snapshot *snapshot, struct backtrace *backtrace)
@@ -199,8 +208,8 @@ void unwind(const struct snapshot *snapshot, struct backtrace *backtrace)
         backtrace->addresses[backtrace->count++] = cursor.address;
         if (is_in_main(cursor.address))
             result = OUTERMOST;
-        else if ((result = step(&cursor)) == OUTERMOST && backtrace->count > 1)
-            backtrace->count--;
+        else if ((result = step(&cursor)) == OUTERMOST)
+            drop_start(backtrace);
     }
     backtrace->is_cut = result != OUTERMOST;
 }
