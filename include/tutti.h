@@ -755,7 +755,7 @@ typedef struct tutti_stack {
     size_t rank_count;
     const int *ranks; /* the global ones, ascending */
     size_t frame_count;
-    const tutti_frame *frames; /* the innermost first, but none from inside a call of Tutti's */
+    const tutti_frame *frames; /* the innermost first, but no native ones inside a call of Tutti's */
     int is_cut;                /* its outer frames are missing */
     const char *problem;       /* why it has no frames; or "" */
 } tutti_stack;

@@ -134,7 +134,7 @@ def test_a_late_rank_in_python(launch, mpi4py, scene, hosts):
 def test_pythons_own_frames_come_before_the_programs(launch, mpi4py):
     job = launch(*mpi4py, "waits")
     job.line("ready 2", stream=1)
-    inner = r"rank 2 is in (wait \(threading.py:\d+\), from ){2}"
+    inner = r"rank 2 is in wait \(threading.py:\d+\), \.\.\. from "
     assert re.match(inner + re.escape(frames("job.py", "waits", "fetches")), job.stalled()["places"][0])
 
 

@@ -85,12 +85,12 @@ static void attach_stacks(struct rank_stack *ranks, size_t count, const struct s
     }
 }
 
-/* Ranks in one call may be anywhere inside it, so of the library's frames only the outermost counts. */
+/* Ranks in one call may be anywhere inside it, so of the library's native frames only the outermost counts. */
 static void hash_stack(struct rank_stack *rank)
 {
     const struct stack *stack = rank->stack;
     rank->hash = hash_text(rank->rank < 0 ? rank->status->report->id.process : 0, stack_problem(rank->status, stack));
-    rank->first = stack ? (uint32_t)max_size(stack_first_of_interest(stack), 1) - 1 : 0;
+    rank->first = stack && !stack->is_python ? (uint32_t)max_size(stack_first_of_interest(stack), 1) - 1 : 0;
     for (uint32_t i = rank->first; stack && i < stack->frame_count; i++)
         rank->hash = hash_mix(hash_text(hash_text(rank->hash, stack->frames[i].function), stack->frames[i].file),
                               (uint32_t)stack->frames[i].line);

@@ -3,7 +3,7 @@
 
 #include <string.h>
 
-enum { INNER_FRAMES = 3, PROGRAM_FRAMES = 4 }; /* that a line shows: the innermost of any owner, and of the program */
+enum { LIBRARY_FRAMES = 4, PROGRAM_FRAMES = 4 }; /* the most that a line shows */
 
 #define append(text, ...) text_append(text, ERROR_BYTES, __VA_ARGS__)
 
@@ -63,19 +63,36 @@ uint32_t stack_first_of_interest(const struct stack *stack)
     return first < stack->frame_count ? first : 0;
 }
 
-/* Of a native library, only the function that the program has called says much. What is outside of main() says nothing.
+/* A hash of the installed Python package that a frame is in; 0 for Python's own modules. */
+static uint64_t package_of(const struct stack_frame *frame)
+{
+    const char *name = strstr(frame->file, "-packages/");
+    uint64_t hash = 0;
+    for (name = name ? name + strlen("-packages/") : ""; *name && *name != '/'; name++)
+        hash = hash_mix(hash, (unsigned char)*name);
+    return hash;
+}
+
+/* A line has room for a few frames. The program's own say most. Of the Python packages that it has called, the
+ * innermost frame of each says what that is doing; of a native library, the function that the program has called does.
  */
 static void choose_frames(const struct stack *stack, bool is_shown[MAX_STACK_FRAMES])
 {
     const struct stack_frame *frames = stack->frames;
-    uint32_t first = stack_first_of_interest(stack), own = first, own_count = 0;
+    uint32_t first = stack_first_of_interest(stack), own = first;
     while (own < stack->frame_count && frames[own].owner != FRAME_PROGRAM)
         own++;
     bool has_own = own < stack->frame_count;
-    uint32_t inner_count = !has_own ? INNER_FRAMES + PROGRAM_FRAMES : stack->is_python ? INNER_FRAMES : 0;
-    for (uint32_t i = first; i < stack->frame_count; i++)
-        is_shown[i] = i < own ? i < first + inner_count || (has_own && i + 1 == own)
-                              : frames[i].owner == FRAME_PROGRAM && own_count++ < PROGRAM_FRAMES;
+    int room = has_own ? LIBRARY_FRAMES : LIBRARY_FRAMES + PROGRAM_FRAMES;
+    for (uint32_t i = first, depth = 0; i < own && room; i++, depth++) {
+        if (i > first && package_of(&frames[i]) != package_of(&frames[i - 1]))
+            depth = 0;
+        is_shown[i] = stack->is_python ? depth < (has_own ? 1 : 3) : !has_own || i + 1 == own;
+        room -= is_shown[i];
+    }
+    room = PROGRAM_FRAMES;
+    for (uint32_t i = own; i < stack->frame_count && room; i++)
+        room -= is_shown[i] = frames[i].owner == FRAME_PROGRAM;
 }
 
 static void append_frames(char *text, const struct stack *stack)
