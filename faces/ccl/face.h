@@ -82,8 +82,8 @@ static inline void caller_restore(const tutti_caller *outer)
 
 /* Until the block ends, the engine records its operations with the place in the program that has made this call. Only
  * for an exported function, or one that is always inlined into those. */
-#define KEEP_SITE()                                                                           \
-    __attribute__((cleanup(caller_restore))) const tutti_caller outer = tutti_current_caller; \
+#define KEEP_SITE()                                                                                   \
+    __attribute__((cleanup(caller_restore), unused)) const tutti_caller outer = tutti_current_caller; \
     tutti_current_caller = (intptr_t)__builtin_return_address(0)
 
 /* ---- error.c ---- */

@@ -112,8 +112,8 @@ static int handler_run(const char *function, struct object *owner, int error)
 
 int mpi_errhandler_call(struct object *object, int errorcode)
 {
-    char text[MPI_MAX_ERROR_STRING] = "";
-    mpi_error_string(errorcode, text, &(int){0});
+    char text[CAUSE_BYTES] = "";
+    error_describe(errorcode, text, sizeof text);
     fail(errorcode, "the program raised error %d (%s)", errorcode, text);
     handler_run("MPI", object ? object : &null_file, errorcode);
     return MPI_SUCCESS;

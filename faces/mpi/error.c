@@ -7,15 +7,30 @@
 static _Thread_local struct {
     int error;
     const char *function; /* NULL until the error is raised */
-    char cause[1024];
+    char cause[CAUSE_BYTES];
 } last;
+
+int text_fit(const char *text, int most)
+{
+    int length = (int)strnlen(text, (size_t)most);
+    while (length && is_inside_character(text[length]))
+        length--;
+    return length;
+}
+
+/* Ends a text that fills `capacity` in "...". */
+static void mark_cut(char *text, int capacity)
+{
+    memcpy(text + text_fit(text, capacity - (int)sizeof "..."), "...", sizeof "...");
+}
 
 int fail(int error_class, const char *format, ...)
 {
     char cause[sizeof last.cause]; /* an argument may point into last.cause */
     va_list arguments;
     va_start(arguments, format);
-    vsnprintf(cause, sizeof cause, format, arguments);
+    if (vsnprintf(cause, sizeof cause, format, arguments) >= CAUSE_BYTES)
+        mark_cut(cause, CAUSE_BYTES);
     va_end(arguments);
     memcpy(last.cause, cause, strlen(cause) + 1);
     last.function = NULL;
@@ -34,8 +49,10 @@ void error_set_function(const char *function)
 
 void error_append_latest(int error_class, char *text, int capacity)
 {
-    if (error_class == last.error && last.function)
-        snprintf(text, (size_t)capacity, ": %s: %.*s", last.function, capacity - 1, last.cause);
+    int used = (int)strlen(text), room = capacity - used;
+    if (error_class == last.error && last.function &&
+        snprintf(text + used, (size_t)room, ": %s: %s", last.function, last.cause) >= room)
+        mark_cut(text, capacity);
 }
 
 static int class_of_status(tutti_status status)

@@ -157,17 +157,23 @@ int mpi_error_class(int errorcode, int *errorclass)
 }
 
 /* If `errorcode` is the class of this thread's latest error, the text ends with that error's cause. */
-int mpi_error_string(int errorcode, char *string, int *resultlen)
+int error_describe(int errorcode, char *string, int capacity)
 {
     TRY(mpi_error_class(errorcode, &(int){0}));
     face_lock();
     const char *text = is_predefined(errorcode) ? class_text(errorcode)
                        : added(errorcode)       ? added(errorcode)->text
                                                 : NULL;
-    int length = text_copy(string, MPI_MAX_ERROR_STRING, text ? text : "");
+    text_copy(string, (size_t)capacity, text ? text : "");
     face_unlock();
     if (is_predefined(errorcode))
-        error_append_latest(errorcode, string + length, MPI_MAX_ERROR_STRING - length);
+        error_append_latest(errorcode, string, capacity);
+    return MPI_SUCCESS;
+}
+
+int mpi_error_string(int errorcode, char *string, int *resultlen)
+{
+    TRY(error_describe(errorcode, string, MPI_MAX_ERROR_STRING));
     *resultlen = (int)strlen(string);
     return MPI_SUCCESS;
 }

@@ -198,6 +198,16 @@ int fail_negative(int error_class, const char *argument, MPI_Count value) __attr
 int fail_null(const char *argument) __attribute__((cold));
 int fail_unsupported(const char *chapter) __attribute__((cold));
 const char *error_cause(void);
+enum { CAUSE_BYTES = 1280 }; /* for the engine's longest text, which has 1,024, and what this face puts before it */
+
+static inline bool is_inside_character(char byte)
+{
+    return (byte & 0xc0) == 0x80;
+}
+
+/* The length of the whole UTF-8 characters in the first `most` bytes. UP_TO() gives the arguments of a "%.*s". */
+int text_fit(const char *text, int most);
+#define UP_TO(most, text) text_fit(text, most), text
 
 enum phase { UNINITIALIZED, RUNNING, FINALIZED };
 int require_phase(enum phase wanted);
@@ -205,8 +215,11 @@ int require_phase(enum phase wanted);
 /* Records the MPI function that raises the latest error. */
 void error_set_function(const char *function);
 
-/* Writes ": FUNCTION: CAUSE" to `text` if this thread's latest raised error has that class. */
+/* Appends ": FUNCTION: CAUSE" to `text` if this thread's latest raised error has that class. */
 void error_append_latest(int error_class, char *text, int capacity);
+
+/* mpi_error_string() for a string of any capacity. */
+int error_describe(int errorcode, char *string, int capacity);
 
 static inline int engine_result(tutti_status status)
 {

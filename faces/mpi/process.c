@@ -68,7 +68,7 @@ static int abort_job(int status, const char *reason)
 
 void process_abort_comm(const struct comm *comm, const char *function, const char *cause, int status)
 {
-    char reason[1200];
+    char reason[CAUSE_BYTES + sizeof(tutti_function)];
     is_aborting = true;
     snprintf(reason, sizeof reason, "%s: %s", function, cause);
     flush_files();

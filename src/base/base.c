@@ -17,12 +17,22 @@ static __attribute__((constructor)) void create_last_error(void)
     pthread_key_create(&last_error, free);
 }
 
+/* Ends a text that fills `capacity` in "...", after a whole UTF-8 character. */
+static void mark_cut(char *text, size_t capacity)
+{
+    char *end = text + capacity - sizeof "...";
+    while (end > text && (*end & 0xc0) == 0x80)
+        end--;
+    memcpy(end, "...", sizeof "...");
+}
+
 void last_error_set(const char *format, ...)
 {
     char text[ERROR_BYTES];
     va_list arguments;
     va_start(arguments, format);
-    vsnprintf(text, sizeof text, format, arguments);
+    if (vsnprintf(text, sizeof text, format, arguments) >= (int)sizeof text)
+        mark_cut(text, sizeof text);
     va_end(arguments);
     text_sanitize(text);
     char *buffer = pthread_getspecific(last_error);
@@ -58,7 +68,7 @@ char *text_append(char *text, size_t capacity, const char *format, ...)
     va_list arguments;
     va_start(arguments, format);
     if (used + (size_t)vsnprintf(text + used, capacity - used, format, arguments) >= capacity)
-        memcpy(text + capacity - sizeof "...", "...", sizeof "...");
+        mark_cut(text, capacity);
     va_end(arguments);
     return text;
 }

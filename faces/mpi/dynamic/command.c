@@ -105,7 +105,8 @@ static int count_processes(int *count, int maxprocs, const struct info *info)
     if (maxprocs < 0)
         return fail_negative(MPI_ERR_ARG, "maxprocs", maxprocs);
     if ((*count = soft ? most_allowed(soft, maxprocs) : maxprocs) < 0)
-        return fail(MPI_ERR_INFO_VALUE, "the info key soft is '%.200s', but must be a list like 1,2:10:2", soft);
+        return fail(MPI_ERR_INFO_VALUE, "the info key soft is '%.*s', but must be a list like 1,2:10:2",
+                    UP_TO(200, soft));
     return MPI_SUCCESS;
 }
 
@@ -124,10 +125,10 @@ int command_prepare(tutti_program *program, int appnum, const char *command, cha
     if (!getcwd(here, sizeof here))
         return fail(MPI_ERR_SPAWN, "cannot find the working folder: %m");
     if (!resolve(folder, here, wdir ? wdir : here) || (!may_be_remote && access(folder, X_OK) != 0))
-        return fail(MPI_ERR_SPAWN, "cannot enter the folder '%.300s': %m", folder);
+        return fail(MPI_ERR_SPAWN, "cannot enter the folder '%.*s': %m", UP_TO(300, folder));
     bool is_found = find_program(path, command, info, folder, here);
     if (!is_found && !may_be_remote)
-        return fail(MPI_ERR_SPAWN, "cannot run '%.300s': there is no executable file of that name%s", command,
+        return fail(MPI_ERR_SPAWN, "cannot run '%.*s': there is no executable file of that name%s", UP_TO(300, command),
                     strchr(command, '/') ? "" : " in PATH or in the working folder");
 
     size_t count = 0;

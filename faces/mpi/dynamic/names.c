@@ -77,7 +77,7 @@ int mpi_publish_name(const char *service_name, struct info *info, const char *po
     snprintf(draft, sizeof draft, "new-%llx-%d", tutti_comm_process(process.world, process.rank), gettid());
     int error = MPI_SUCCESS;
     if (symlinkat(port_name, entry.folder, draft) != 0 || renameat(entry.folder, draft, entry.folder, entry.name) != 0)
-        error = fail(MPI_ERR_SERVICE, "cannot publish '%.200s': %m", service_name);
+        error = fail(MPI_ERR_SERVICE, "cannot publish '%.*s': %m", UP_TO(200, service_name));
     close(entry.folder);
     TRY(error);
     struct published *published = allocate(1, sizeof *published);
@@ -113,9 +113,9 @@ static int remove_link(const char *service, const char *port)
     TRY(entry_open(&entry, service));
     int error = MPI_SUCCESS;
     if (!entry_read(&entry, found) || strcmp(found, port) != 0)
-        error = fail(MPI_ERR_SERVICE, "'%.200s' is not published with that port", service);
+        error = fail(MPI_ERR_SERVICE, "'%.*s' is not published with that port", UP_TO(200, service));
     else if (unlinkat(entry.folder, entry.name, 0) != 0)
-        error = fail(MPI_ERR_SERVICE, "cannot unpublish '%.200s': %m", service);
+        error = fail(MPI_ERR_SERVICE, "cannot unpublish '%.*s': %m", UP_TO(200, service));
     close(entry.folder);
     return error;
 }
@@ -143,8 +143,8 @@ int mpi_lookup_name(const char *service_name, struct info *info, char *port_name
     close(entry.folder);
     if (!is_found)
         return fail(MPI_ERR_NAME,
-                    "'%.200s' is not published. Jobs that were started apart, and hosts with no common home folder, "
+                    "'%.*s' is not published. Jobs that were started apart, and hosts with no common home folder, "
                     "share names through TUTTI_NAME_FOLDER",
-                    service_name);
+                    UP_TO(200, service_name));
     return MPI_SUCCESS;
 }

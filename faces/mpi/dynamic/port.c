@@ -98,7 +98,7 @@ static int parse_timeout(const char *name, const char *text, double *seconds)
         return MPI_SUCCESS;
     *seconds = strtod(text, &end);
     if (end == text || end[strspn(end, " \t\r\n")] || !isgreaterequal(*seconds, 0))
-        return fail(MPI_ERR_INFO_VALUE, "%s is '%.100s', but must be a number of seconds", name, text);
+        return fail(MPI_ERR_INFO_VALUE, "%s is '%.*s', but must be a number of seconds", name, UP_TO(100, text));
     return MPI_SUCCESS;
 }
 

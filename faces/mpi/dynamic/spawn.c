@@ -49,7 +49,7 @@ static int prepare(struct spawn *spawn, const struct commands *commands)
             command_free(&program);
     }
     TRY(error);
-    snprintf(spawn->name, sizeof spawn->name, "'%.200s'%s", commands->names[0],
+    snprintf(spawn->name, sizeof spawn->name, "'%.*s'%s", UP_TO(200, commands->names[0]),
              commands->count > 1 ? " with the other commands" : "");
     return spawn->program_count ? MPI_SUCCESS : fail(MPI_ERR_SPAWN, "maxprocs and the info key soft allow no process");
 }

@@ -26,8 +26,10 @@ static int class_of_errno(void)
 
 int fail_system(const char *action, const char *path)
 {
-    enum { LONGEST = 300 }; /* so that the reason fits in an error string */
+    enum { LONGEST = MIN(300, MPI_MAX_ERROR_STRING - 150) }; /* so that the reason fits in an error string */
     size_t length = strlen(path);
-    return fail(class_of_errno(), "cannot %s '%s%s': %m", action, length > LONGEST ? "..." : "",
-                path + length - MIN(length, LONGEST));
+    const char *shown = path + length - MIN(length, LONGEST);
+    while (shown > path && is_inside_character(*shown))
+        shown++;
+    return fail(class_of_errno(), "cannot %s '%s%s': %m", action, shown > path ? "..." : "", shown);
 }
