@@ -102,6 +102,11 @@ def late(size, culprit, *calls):
     ]
 
 
+def line_of(text):
+    lines = (Path(__file__).with_name("profiler") / "main.c").read_text().splitlines()
+    return next(number for number, line in enumerate(lines, 1) if text in line)
+
+
 def waited(ranks):
     return rf"{ranks} ha(s|ve) waited [\d.]+ s for"
 
@@ -115,6 +120,7 @@ def test_a_late_rank(job, version):
     job.begin()
     verdict = rf'allreduce #5 on "world": {waited("ranks 0,2")} {job.who(1)}, which has not made the call'
     job.expect(verdict)
+    job.expect(rf"rank 1 is in .*load_shard \(main.c:{line_of('the line that a stack shows')}\), from main ")
     assert re.match(verdict, job.status(lambda status: status["health"] == "stalled")["verdict"])
     assert job.finish().count(" waited ") == 1
 
@@ -125,7 +131,8 @@ def test_a_skipped_call(job, version):
     job.world([[*calls[rank == 2 :], "load:go"] for rank in range(4)], version=version)
     job.begin()
     differ = rf"{job.who(2)} called allreduce \(1024 float32\), ranks 0-1,3 called allgather \(32 int8\)"
-    job.expect(rf'allgather #5 on "world": {differ}')
+    places = r"; rank 2 is in .* main \(main.c:\d+\); rank 0 .*is in .* main \(main.c:\d+\)"
+    job.expect(rf'allgather #5 on "world": {differ}{places}')
     assert re.search(differ, job.status(lambda status: status["health"] in ("mismatched", "failed"))["verdict"])
     assert " waited " not in job.log()
 
@@ -187,6 +194,7 @@ def test_in_nvidias_own_library(job, build):
     for rank in range(2):
         job.launch(sys.executable, script, library, rank, env=env)
     job.expect(rf'allreduce #3 on "real": {waited("rank 0")} {job.who(1)}, which has not made the call')
+    job.expect(r"rank 1 is in <module> \(inside_nccl.py:\d+\)")
     assert job.status()["ranks"][0]["call"] == "allreduce #3 (1000 bfloat16)"
     assert "Loaded Tutti (v8)" in job.ranks[0].output()
 
@@ -262,7 +270,8 @@ def test_many_ranks_of_which_some_lack_the_plugin(job, version):
     job.begin(12, ranks=[1])
     others = waited("ranks 1-3,5-7,9-11,13,15")
     job.expect(rf'allreduce #5 on "world": {others} {job.who(14)}, which has not made the call')
-    assert job.finish().count("warning") == 1
+    job.expect("rank 14")
+    assert job.finish().count("warning") == 2  # and its stack
     assert "missing" not in job.log()
 
 
@@ -370,8 +379,9 @@ def test_settings_do_the_job_no_harm(job):
     job.world(late(2, 1), env=nccl | launcher | {"TUTTI_TIMEOUT": 0.1, "TUTTI_TRANSPORTS": "ofi"})
     job.begin()
     job.expect(rf'allreduce #5 on "world": {waited("rank 0")} {job.who(1)}')
+    job.expect("rank 1")
     assert not re.search("libfabric|libucp|libpmix", Path(f"/proc/{job.ranks[0].pid}/maps").read_text())
-    assert job.finish().count("warning") == 1
+    assert job.finish().count("warning") == 2  # and its stack
     assert not (job.folder / "nccl's").exists()
 
 

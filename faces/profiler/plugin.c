@@ -75,13 +75,12 @@ static void *enqueue(tutti_observer *observer, tutti_observed_call call)
     return (void *)(uintptr_t)tutti_observer_enqueue(observer, &call); /* NOLINT(performance-no-int-to-ptr) */
 }
 
-/* Returns the event's handle. NCCL also sends the ancestors of the events in the mask, and stops none that has NULL. */
-static void *start(tutti_observer *observer, uint64_t type, void *parent, const union task *task)
+/* NCCL also sends the ancestors of the events in the mask, and stops none that has NULL. */
+static void *start_other(tutti_observer *observer, uint64_t type, const union task *task)
 {
     const struct collective *collective = &task->collective;
     const struct message *message = &task->message;
     switch (type) {
-    case EVENT_KERNEL_CHANNEL: return tutti_observer_start(observer, (uintptr_t)parent);
     case EVENT_COLLECTIVE:
         return enqueue(observer, (tutti_observed_call){kind_of(collective->function, NO_NUMBER),
                                                        type_of(collective->type, NO_NUMBER), collective->count,
@@ -98,6 +97,13 @@ static void *start(tutti_observer *observer, uint64_t type, void *parent, const 
     case EVENT_MESSAGE_CALL: tutti_observer_set_thread(observer, thread_id()); return NULL;
     default: return NULL;
     }
+}
+
+/* Returns the event's handle. A collective may have dozens of channels. */
+static inline void *start(tutti_observer *observer, uint64_t type, void *parent, const union task *task)
+{
+    return type == EVENT_KERNEL_CHANNEL ? tutti_observer_start(observer, (uintptr_t)parent)
+                                        : start_other(observer, type, task);
 }
 
 static bool is_task(uint64_t type)

@@ -183,7 +183,7 @@ static bool wants_trace(const char *setting)
     return strcasecmp(setting, "none") != 0;
 }
 
-static void write_trace(const char *setting, const struct snapshot *snapshot, const char *cause)
+static void write_trace(const char *setting, const struct snapshot *snapshot, const char *cause, bool is_observed)
 {
     char path[PATH_MAX];
     const char *folder = secure_getenv("TMPDIR");
@@ -193,7 +193,8 @@ static void write_trace(const char *setting, const struct snapshot *snapshot, co
         snprintf(path, sizeof path, "%s/tutti-%u-%s.json", folder && *folder ? folder : "/tmp", geteuid(),
                  program_invocation_short_name);
     if (trace_write(snapshot, cause, path) == TUTTI_OK)
-        log_line(LOG_WARN, "a communicator has failed; its ranks' last calls are in %s", path);
+        log_line(LOG_WARN, "a communicator has %s; its ranks' last calls are in %s",
+                 is_observed ? "a mismatch" : "failed", path);
     else
         log_line(LOG_WARN, "%s", tutti_last_error());
 }
@@ -217,12 +218,13 @@ static void report_failure(struct diag_comm *comm, struct finding *finding, cons
 {
     struct engine *engine = comm->team->engine;
     uint32_t serial = comm->serial;
+    bool is_observed = comm->is_observed;
     text_append_places(finding->text, &finding->suspects, stacks);
     set_note(comm, finding->text);
     if (wants_trace(engine->settings.trace)) {
         send_cause(comm, false);
         engine_unlock(engine);
-        write_trace(engine->settings.trace, &finding->snapshot, finding->text);
+        write_trace(engine->settings.trace, &finding->snapshot, finding->text, is_observed);
         engine_lock(engine);
     }
     if (diag_comm_find(engine, serial))

@@ -128,11 +128,13 @@ static bool is_other_function(const struct call_record *record, const struct cal
            (record->kind != other->kind && !record->caller.is_composite);
 }
 
+/* An observer that is told of no kernels only guesses whether the last call has finished. */
 void suspect_of_collective(struct suspects *suspects, const struct rank_status *status, uint64_t number)
 {
     if (status)
         suspects_add(suspects, status, status_collective(status, number),
-                     status->finished >= number ? SUSPECT_PAST_CALL : SUSPECT_IN_CALL);
+                     (status->is_observed ? status->started > number : status->finished >= number) ? SUSPECT_PAST_CALL
+                                                                                                   : SUSPECT_IN_CALL);
 }
 
 static void append_mismatch(char *text, struct rank_table *table, const struct rank_status *status,

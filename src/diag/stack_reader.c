@@ -142,10 +142,13 @@ static void *serve(void *context)
 static struct subject subject_of_own(struct diag_comm *comm, uint64_t site)
 {
     const struct peer_info *self = comm->team->engine->self;
-    return (struct subject){{self->process, .site = site, .serial = comm->serial},
-                            self->pid,
-                            {load_relaxed(&comm->recorder.collectives.thread),
-                             load_relaxed(&comm->recorder.messages.thread), load_relaxed(&comm->thread), self->pid}};
+    struct subject subject = {{self->process, .site = site, .serial = comm->serial},
+                              self->pid,
+                              {load_relaxed(&comm->recorder.collectives.thread),
+                               load_relaxed(&comm->recorder.messages.thread), load_relaxed(&comm->thread), self->pid}};
+    if (comm->is_observed) /* its recorder is written by threads that make no calls */
+        subject.threads[0] = subject.threads[1] = 0;
+    return subject;
 }
 
 /* A peer may have no business with this user's other processes, so the pid never comes from its request. */

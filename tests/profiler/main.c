@@ -17,11 +17,15 @@
 #include "mock.h"
 
 #include <fcntl.h>
+#include <libgen.h>
+#include <limits.h>
 #include <pthread.h>
+#include <semaphore.h>
 #include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/inotify.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -35,6 +39,7 @@ static uint64_t first_id; /* differs from job to job, as NCCL's ids do */
 static struct stream {
     struct comm comm;
     pthread_t proxy;
+    sem_t has_finished;
     struct task *tasks;
     size_t *group_sizes; /* at each group's first task */
     atomic_size_t launched, finished;
@@ -78,6 +83,7 @@ static void *run_proxy(void *context)
         for (struct task *task = first; task < end; task++)
             send_kernel_stops(task);
         stream->finished += (size_t)(end - first);
+        sem_post(&stream->has_finished);
     }
     return NULL;
 }
@@ -125,10 +131,17 @@ static void launch(struct stream *stream)
     memset(&group, 0, sizeof group);
 }
 
+/* Neither this nor `sync` polls: the stack of a thread that keeps waking may not be read. */
 static __attribute__((noinline)) void load_shard(const char *path)
 {
+    char events[PATH_MAX];
+    int folder = inotify_init();
+    snprintf(events, sizeof events, "%s", path);
+    inotify_add_watch(folder, dirname(events), IN_CREATE);
     while (access(path, F_OK) != 0)
-        usleep(20000); /* the line that a stack shows */
+        if (read(folder, events, sizeof events) < 0) /* the line that a stack shows */
+            abort();
+    close(folder);
 }
 
 static int number(const char *text)
@@ -144,6 +157,7 @@ static struct stream *init(const char *plugin, char *const fields[5])
         (struct comm){first_id + (uint64_t)number(fields[1]), number(fields[2]), number(fields[3]), fields[4]};
     stream->tasks = calloc(MAX_TASKS, sizeof *stream->tasks);
     stream->group_sizes = calloc(MAX_TASKS, sizeof *stream->group_sizes);
+    sem_init(&stream->has_finished, 0, 0);
     plugin_init(plugin, &stream->comm);
     pthread_create(&stream->proxy, NULL, run_proxy, stream);
     return stream;
@@ -210,7 +224,7 @@ int main(int argc, char **argv)
         else if (!IS("sync") && !IS("finalize"))
             add_call(stream, fields);
         while (IS("sync") && stream->finished != stream->launched)
-            usleep(1000);
+            sem_wait(&stream->has_finished);
         if (IS("finalize")) {
             stream->must_stop = true;
             pthread_join(stream->proxy, NULL);

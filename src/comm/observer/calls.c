@@ -143,43 +143,33 @@ uint64_t tutti_observer_enqueue(tutti_observer *observer, const tutti_observed_c
     return number << TICKET_SHIFT | (is_message ? MESSAGE_BIT : 0) | TICKET_BIT;
 }
 
-tutti_running_call *tutti_observer_start(tutti_observer *observer, uint64_t ticket)
+/* Not inlined, so that the other parts of a call take only a few instructions. */
+static __attribute__((noinline)) tutti_running_call *start_call(tutti_observer *observer, struct call_queue *queue,
+                                                                uint64_t number)
 {
-    if (!observer || !(ticket & TICKET_BIT) || !observer->has_parts)
+    if (!observer->has_parts || number > load_acquire(&queue->enqueued)) /* no such ticket was given */
         return NULL;
-    struct call_queue *queue = ticket & MESSAGE_BIT ? &observer->messages : &observer->collectives;
-    uint64_t number = ticket >> TICKET_SHIFT;
     tutti_running_call *run = &queue->runs[number % RUNNING_CALLS];
-    int parts = load_relaxed(&run->parts), running = load_relaxed(&queue->running);
-    if (parts && load_relaxed(&run->number) != number)
-        return NULL;
+    int running = load_relaxed(&queue->running);
+    double now = clock_now();
     run->observer = observer;
     run->queue = queue;
     store_relaxed(&run->number, number);
-    store_relaxed(&run->parts, parts + 1);
-    store_relaxed(&queue->running, running + 1);
-    bool is_new = number > load_relaxed(&queue->reached);
-    if (running && !is_new)
-        return run;
-    if (is_new && number > load_acquire(&queue->enqueued)) /* a ticket that was never given must not be recorded */
-        return run;
-    double now = clock_now();
+    store_relaxed(&run->parts, 1);
     if (!running)
         store_relaxed(&queue->busy_since, now);
-    if (is_new)
+    store_relaxed(&queue->running, running + 1);
+    if (number > load_relaxed(&queue->reached))
         store_release(&queue->reached, number); /* pairs with record_reached() */
     record(observer, queue, now);
     return run;
 }
 
-void tutti_observer_stop(tutti_running_call *run)
+static __attribute__((noinline)) void stop_call(const tutti_running_call *run)
 {
-    if (!run)
-        return;
     struct call_queue *queue = run->queue;
     int running = load_relaxed(&queue->running) - 1;
     assert(running >= 0);
-    store_relaxed(&run->parts, load_relaxed(&run->parts) - 1);
     store_relaxed(&queue->running, running);
     store_relaxed(&queue->stops, load_relaxed(&queue->stops) + 1);
     if (running)
@@ -187,6 +177,33 @@ void tutti_observer_stop(tutti_running_call *run)
     double now = clock_now();
     store_relaxed(&queue->busy_seconds, load_relaxed(&queue->busy_seconds) + now - load_relaxed(&queue->busy_since));
     record(run->observer, queue, now);
+}
+
+/* A call runs while any of its parts does. NCCL's count of the parts is not always right, so none is awaited. */
+tutti_running_call *tutti_observer_start(tutti_observer *observer, uint64_t ticket)
+{
+    if (!observer || !(ticket & TICKET_BIT))
+        return NULL;
+    struct call_queue *queue = ticket & MESSAGE_BIT ? &observer->messages : &observer->collectives;
+    uint64_t number = ticket >> TICKET_SHIFT;
+    tutti_running_call *run = &queue->runs[number % RUNNING_CALLS];
+    int parts = load_relaxed(&run->parts);
+    if (!parts)
+        return start_call(observer, queue, number);
+    if (load_relaxed(&run->number) != number)
+        return NULL;
+    store_relaxed(&run->parts, parts + 1);
+    return run;
+}
+
+void tutti_observer_stop(tutti_running_call *run)
+{
+    if (!run)
+        return;
+    int parts = load_relaxed(&run->parts) - 1;
+    store_relaxed(&run->parts, parts);
+    if (!parts)
+        stop_call(run);
 }
 
 void tutti_observer_set_thread(tutti_observer *observer, int thread)

@@ -25,8 +25,8 @@ struct call_queue { /* NOLINT(clang-analyzer-optin.performance.Padding): its fie
 
     /* Written by the thread that starts and stops the calls' parts. */
     alignas(LINE_PAIR) _Atomic uint64_t reached; /* the last call of which a part has started */
-    _Atomic uint64_t stops;
-    atomic_int running; /* parts */
+    _Atomic uint64_t stops;                      /* of whole calls */
+    atomic_int running;
     _Atomic double busy_since, busy_seconds;
     struct tutti_running_call {
         tutti_observer *observer;
