@@ -8,13 +8,11 @@
 #include "boot/registry.h"
 #include "comm/comm.h"
 
-#include <stdalign.h>
-
 /* A host may enqueue far ahead of its GPU, and a group may run many calls at once. */
 enum { QUEUED_CALLS = 4096, RUNNING_CALLS = 1024 };
 
 /* The collectives of a rank, or its messages. Each has a number, from 1. */
-struct call_queue { /* NOLINT(clang-analyzer-optin.performance.Padding): its fields are grouped by writer */
+struct call_queue {
     /* Written by the thread that enqueues. */
     _Atomic uint64_t enqueued;
     struct queued_call {
@@ -24,8 +22,8 @@ struct call_queue { /* NOLINT(clang-analyzer-optin.performance.Padding): its fie
     } calls[QUEUED_CALLS];
 
     /* Written by the thread that starts and stops the calls' parts. */
-    alignas(LINE_PAIR) _Atomic uint64_t reached; /* the last call of which a part has started */
-    _Atomic uint64_t stops;                      /* of whole calls */
+    _Atomic uint64_t reached; /* the last call of which a part has started */
+    _Atomic uint64_t stops;   /* of whole calls */
     atomic_int running;
     _Atomic double busy_since, busy_seconds;
     struct tutti_running_call {

@@ -10,7 +10,6 @@
 #include <semaphore.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/mman.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -108,7 +107,7 @@ static void *run(void *unused)
         for (tutti_observer **link = &all, *observer; (observer = *link);) {
             if (tick(observer, seconds)) {
                 *link = observer->next;
-                munmap(observer, sizeof *observer);
+                free(observer);
             } else {
                 link = &observer->next;
             }
@@ -153,14 +152,11 @@ static void start_thread(void)
 
 /* ---- Entry points ---- */
 
-/* The queues are large and mostly untouched, so they get pages of their own. */
 tutti_observer *tutti_observer_create(int has_parts)
 {
     pthread_once(&observers.once, start_thread);
-    tutti_observer *observer = observers.pid == getpid() ? mmap(NULL, sizeof *observer, PROT_READ | PROT_WRITE,
-                                                                MAP_PRIVATE | MAP_ANONYMOUS, -1, 0)
-                                                         : MAP_FAILED;
-    if (observer == MAP_FAILED)
+    tutti_observer *observer = observers.pid == getpid() ? calloc(1, sizeof *observer) : NULL;
+    if (!observer)
         return NULL;
     observer->has_parts = has_parts;
     observer->is_recording = true;
