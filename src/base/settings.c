@@ -345,19 +345,30 @@ static void warn_of_unknown_names(void)
     }
 }
 
-tutti_status settings_read(struct settings *into, bool sets_log)
+static tutti_status read_all(struct settings *into)
 {
-    static atomic_bool has_run;
-    bool is_first = !atomic_exchange(&has_run, true);
     tutti_status status = TUTTI_OK;
     *into = (struct settings){0};
     for (size_t i = COUNT_OF(table); i-- > 0;) /* backward, so that the last error names the first bad setting */
         if (read_setting(&table[i], into) != TUTTI_OK)
             status = TUTTI_ERR_SETTING;
+    return status;
+}
+
+static void start_log(const struct settings *settings, bool sets_log)
+{
+    static atomic_bool has_run;
+    bool is_first = !atomic_exchange(&has_run, true);
     if (sets_log || is_first)
-        log_configure((enum log_level)into->debug, into->debug_file);
+        log_configure((enum log_level)settings->debug, settings->debug_file);
     if (is_first)
         warn_of_unknown_names();
+}
+
+tutti_status settings_read(struct settings *into, bool sets_log)
+{
+    tutti_status status = read_all(into);
+    start_log(into, sets_log);
     return status;
 }
 
@@ -411,7 +422,7 @@ static bool has_alias(const char *name)
 void settings_read_for_observer(struct settings *into)
 {
     char error[ERROR_BYTES] = "";
-    if (settings_read(into, false) != TUTTI_OK)
+    if (read_all(into) != TUTTI_OK)
         text_append(error, sizeof error, "%s", tutti_last_error());
     into->transports = TRANSPORT_SHM | TRANSPORT_TCP;
     into->timeout = 0;
@@ -421,7 +432,7 @@ void settings_read_for_observer(struct settings *into)
         *into->debug_file = '\0';
     if (has_alias("TUTTI_DEBUG"))
         into->debug = LOG_WARN;
-    log_configure((enum log_level)into->debug, into->debug_file);
+    start_log(into, false);
     if (strncmp(error, "TUTTI_", strlen("TUTTI_")) == 0)
         log_line(LOG_WARN, "%s; the default is used", error);
 }
