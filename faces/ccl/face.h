@@ -157,8 +157,8 @@ void registration_remove(struct registration **link);
 
 extern _Thread_local struct group {
     int depth;
-    bool has_data;        /* a collective or a message */
-    unsigned number : 24; /* tells it from the process's other groups */
+    bool has_data;   /* a collective or a message */
+    unsigned number; /* tells it from the process's other groups */
     struct task *tasks;
 } group;
 

@@ -20,12 +20,12 @@ void history_set_time(struct history *history, uint64_t number, double start, do
     if (!(packed & TIMED))
         store_release(&entry->start, start);
     store_release(&entry->end, end);
-    store_release(&entry->packed, packed | TIMED);
+    store_release(&entry->packed, load_relaxed(&entry->packed) | TIMED);
     history->is_timing = true;
 }
 
 /* `stride` is the number of calls left untimed. It grows slowly during a burst and shrinks quickly after a pause. */
-void history_read_clock(struct history *history, struct history_entry *entry, uint64_t packed)
+void history_read_clock(struct history *history, struct history_entry *entry)
 {
     double now = clock_now();
     if (now - history->clock_read_at > 2 * burst_seconds) {
@@ -40,7 +40,7 @@ void history_read_clock(struct history *history, struct history_entry *entry, ui
     history->is_timing = true;
     store_release(&entry->start, now);
     store_release(&entry->end, 0);
-    store_release(&entry->packed, packed | TIMED);
+    store_release(&entry->packed, load_relaxed(&entry->packed) | TIMED);
 }
 
 static size_t total_bytes(const struct blocks *side, int ranks)

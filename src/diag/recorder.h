@@ -65,7 +65,7 @@ static inline struct history_entry *history_entry(struct history *history, uint6
     return &history->entries[number % RECORDER_DEPTH];
 }
 
-void history_read_clock(struct history *history, struct history_entry *entry, uint64_t packed);
+void history_read_clock(struct history *history, struct history_entry *entry);
 
 /* Reading the clock would add a tenth to the quickest calls, so in a burst only some are timed. The release stores pair
  * with history_read(), which must not mistake a half-written entry for the older entry that it replaces. */
@@ -78,7 +78,7 @@ static ALWAYS_INLINE uint64_t recorder_write_at(struct recorder *recorder, struc
     store_release(&entry->bytes, bytes);
     store_release(&entry->caller, caller);
     if (unlikely((history->untimed_left -= 1 + (int64_t)(bytes >> 12)) < 0))
-        history_read_clock(history, entry, packed);
+        history_read_clock(history, entry);
     store_release(&history->started, number);
     add_relaxed(&count->calls, 1);
     add_relaxed(&count->bytes, bytes);
