@@ -54,13 +54,13 @@ static __attribute__((noinline)) enum step run_to_end(tutti_comm *comm, const st
 SHORT_PATH tutti_status collective_run_directly(tutti_comm *comm, const struct call *call, tutti_caller caller)
 {
     /* Before any atomic operation, the compiler still knows most of `call`. */
-    uint64_t signature = call_signature(call, comm->team.size);
+    uint64_t signature = call_signature(call, comm->team.size), packed = record_pack_call(call);
     if (unlikely(!queue_try_acquire(comm)))
         return TUTTI_PENDING;
     tutti_status status = TUTTI_PENDING;
     if (likely(!load_relaxed(&comm->has_queue) && load_relaxed(&comm->is_open))) {
         status = TUTTI_OK;
-        recorder_begin(&comm->diag.recorder, call, comm->team.size, caller);
+        recorder_begin(&comm->diag.recorder, call, packed, comm->team.size, caller);
         enum step step = coll_start(&comm->team, call, signature);
         if (step != STEP_DONE && unlikely(run_to_end(comm, call, step) == STEP_FAILED))
             status = await_cause(comm, call);

@@ -40,7 +40,8 @@ static enum step begin(tutti_comm *comm, tutti_request *request)
     if (request->on_complete && !request->work) /* the allgather of a creation */
         recorder_begin_split(&comm->diag.recorder, request->call.send.bytes, request->caller);
     else
-        recorder_begin(&comm->diag.recorder, &request->call, comm->team.size, request->caller);
+        recorder_begin(&comm->diag.recorder, &request->call, record_pack_call(&request->call), comm->team.size,
+                       request->caller);
     if (request->work)
         return host_op_start(request->work);
     return coll_start(&comm->team, &request->call, call_signature(&request->call, comm->team.size));

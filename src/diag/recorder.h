@@ -94,14 +94,19 @@ static ALWAYS_INLINE uint64_t recorder_write(struct recorder *recorder, struct h
 void recorder_begin_in_detail(struct recorder *recorder, const struct call *call, int ranks, tutti_caller caller);
 void recorder_end_timed(struct recorder *recorder);
 
-static ALWAYS_INLINE void recorder_begin(struct recorder *recorder, const struct call *call, int ranks,
+static inline uint64_t record_pack_call(const struct call *call)
+{
+    return record_pack(call->kind, call->type, call->reducer.op, call->root);
+}
+
+/* `packed` is record_pack_call(), which the short path can work out sooner and with fewer loads. */
+static ALWAYS_INLINE void recorder_begin(struct recorder *recorder, const struct call *call, uint64_t packed, int ranks,
                                          tutti_caller caller)
 {
     if (unlikely(call->varied || call->reducer.op == OP_USER))
         recorder_begin_in_detail(recorder, call, ranks, caller);
     else
-        recorder_write(recorder, &recorder->collectives,
-                       record_pack(call->kind, call->type, call->reducer.op, call->root), call->send.bytes, caller);
+        recorder_write(recorder, &recorder->collectives, packed, call->send.bytes, caller);
 }
 
 /* Only for a collective that has succeeded. */
