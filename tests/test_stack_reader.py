@@ -18,7 +18,7 @@ import pytest
 
 SOURCES = Path(__file__).parent / "stack"
 CACHE = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "tutti"
-PROGRAM, LIBRARY, COMMUNICATION = range(3)
+PROGRAM, LIBRARY, COMMUNICATION, RUNTIME = range(4)
 ORDINARY_USER = {"user": 65534, "group": 65534, "extra_groups": []} if os.geteuid() == 0 else {}
 PATIENCE = 30  # seconds
 FORBIDDEN = "the kernel does not let its memory be read"
@@ -154,7 +154,7 @@ def test_c_gives_functions_and_lines_up_to_main(subject, compiled, compiler):
     for way in ("sleep", "pause"):  # only the first saves the frame pointer
         stack, site = subject(program, way, deny="perf_event_open ptrace").asleep().read_all(1 << 30, "site")
         assert places(stack) == c_places(way)
-        assert (stack.is_python, stack.is_cut, stack.frames[0].owner) == (False, False, LIBRARY)
+        assert (stack.is_python, stack.is_cut, stack.frames[0].owner) == (False, False, RUNTIME)
         assert places(site) == [("load_batch", "subject.c", line_of("subject.c", "site")), c_places(way)[2]]
     subject(program, "compute").read_until(lambda stack: places(stack) == c_places("compute"), may_stop=True)
 

@@ -2,13 +2,14 @@
 
 import contextlib
 import json
+import os
 import re
 import time
 from pathlib import Path
 
 import pytest
 from beds import Bed
-from prebuilt import from_conda, wrapper
+from prebuilt import from_conda, from_debian, wrapper
 from test_watch import told, until
 
 pytest_plugins = ["wheels"]
@@ -153,6 +154,17 @@ def test_a_late_rank_in_torch(launch, python, env):
 def test_a_late_rank_in_fortran(launch, compiled):
     job = launch(compiled("mpifort", "job.f90", "-g", "-O2"), "sleeps", stall=0.3)
     assert f"(job.f90:{line_of('job.f90', 'sleeps')})" in job.warning(2)
+
+
+def test_a_prebuilt_application_gives_the_functions_of_its_library(build, start, tmp_path):
+    """Debian's LAMMPS is stripped, and all of it is in /usr/lib. Its rank 0 reads the input."""
+    os.mkfifo(tmp_path / "input")
+    command = [from_debian("lmp"), "-in", "input", "-log", "none"]
+    job = start(build / "bin/tutti", "run", "-n", 2, *command, env={"TUTTI_STALL": 0.3}, cwd=tmp_path)
+    wanted = (
+        r"rank 0 is in \w*open\w* \([^()]*\), from LAMMPS_NS::LAMMPS::LAMMPS \(liblammps.so.0\), from 0x\w+ \(lmp\)"
+    )
+    until(lambda: re.search(wanted, job.output(2)), lambda: job.output(2))
 
 
 def test_a_large_job_asks_along_its_tree(launch, program):

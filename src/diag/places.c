@@ -73,9 +73,14 @@ static uint64_t package_of(const struct stack_frame *frame)
     return hash;
 }
 
-/* A line has room for a few frames. The program's own say most. Of the Python packages that it has called, the
- * innermost frame of each says what that is doing; of a native library, the function that the program has called does.
- */
+static bool is_inside_runtime(const struct stack *stack, uint32_t frame)
+{
+    return frame + 1 < stack->frame_count && stack->frames[frame].owner == FRAME_RUNTIME &&
+           stack->frames[frame + 1].owner == FRAME_RUNTIME;
+}
+
+/* A line has room for a few frames, and the program's own say most. Of each Python package that it has called, the
+ * innermost says what that is doing. Of a runtime, only the function that was called means anything to the user. */
 static void choose_frames(const struct stack *stack, bool is_shown[MAX_STACK_FRAMES])
 {
     const struct stack_frame *frames = stack->frames;
@@ -87,7 +92,7 @@ static void choose_frames(const struct stack *stack, bool is_shown[MAX_STACK_FRA
     for (uint32_t i = first, depth = 0; i < own && room; i++, depth++) {
         if (i > first && package_of(&frames[i]) != package_of(&frames[i - 1]))
             depth = 0;
-        is_shown[i] = stack->is_python ? depth < (has_own ? 1 : 3) : !has_own || i + 1 == own;
+        is_shown[i] = stack->is_python ? depth < (has_own ? 1 : 3) : !is_inside_runtime(stack, i);
         room -= is_shown[i];
     }
     room = PROGRAM_FRAMES;

@@ -11,8 +11,9 @@ enum { MAX_STACK_FRAMES = 64, MAX_STACKS = 16 };
 
 enum frame_owner {
     FRAME_PROGRAM,
-    FRAME_LIBRARY,       /* installed code: the system's, the compiler's, Python's own, or that in site-packages */
+    FRAME_LIBRARY,       /* installed code: the system's libraries, Python's modules, and site-packages */
     FRAME_COMMUNICATION, /* Tutti and its faces, NCCL, mpi4py, or torch.distributed's calls */
+    FRAME_RUNTIME,       /* the native libraries and headers of a language or a driver, such as libc */
 };
 
 struct stack_frame {

@@ -13,17 +13,17 @@ static const struct rule module_names[] = {
     {"libtutti*", FRAME_COMMUNICATION},
     {"lib[nm]ccl[.-]*", FRAME_COMMUNICATION},
     {"libmpi[._]*", FRAME_COMMUNICATION},
-    {"python", FRAME_LIBRARY},
-    {"python[0-9]*", FRAME_LIBRARY},
-    {"libpython*", FRAME_LIBRARY},
-    {"libc.so*", FRAME_LIBRARY},
-    {"libm.so*", FRAME_LIBRARY},
-    {"lib*c++*.so*", FRAME_LIBRARY},
-    {"libgcc_s.so*", FRAME_LIBRARY},
-    {"libgfortran*", FRAME_LIBRARY},
-    {"lib*omp.so*", FRAME_LIBRARY},
-    {"libcuda*", FRAME_LIBRARY},
-    {"\\[vdso]", FRAME_LIBRARY},
+    {"python", FRAME_RUNTIME},
+    {"python[0-9]*", FRAME_RUNTIME},
+    {"libpython*", FRAME_RUNTIME},
+    {"libc.so*", FRAME_RUNTIME},
+    {"libm.so*", FRAME_RUNTIME},
+    {"lib*c++*.so*", FRAME_RUNTIME},
+    {"libgcc_s.so*", FRAME_RUNTIME},
+    {"libgfortran*", FRAME_RUNTIME},
+    {"lib*omp.so*", FRAME_RUNTIME},
+    {"libcuda*", FRAME_RUNTIME},
+    {"\\[vdso]", FRAME_RUNTIME},
     {NULL},
 };
 
@@ -52,8 +52,8 @@ static const struct rule paths[] = {
 
 /* Headers, whose functions are compiled into the program. */
 static const struct rule sources[] = {
-    {"/usr/include/*", FRAME_LIBRARY}, {"*/include/c++/*", FRAME_LIBRARY},   {"*/lib/gcc/*", FRAME_LIBRARY},
-    {"*/lib/clang/*", FRAME_LIBRARY},  {"*/site-packages/*", FRAME_LIBRARY}, {NULL},
+    {"/usr/include/*", FRAME_RUNTIME}, {"*/include/c++/*", FRAME_RUNTIME},   {"*/lib/gcc/*", FRAME_RUNTIME},
+    {"*/lib/clang/*", FRAME_RUNTIME},  {"*/site-packages/*", FRAME_LIBRARY}, {NULL},
 };
 
 static enum frame_owner judge(const struct rule *rule, const char *path, enum frame_owner otherwise)

@@ -114,7 +114,7 @@ static void add_frames(uint64_t address, enum detail detail, struct stack *stack
     struct module *module = module_at(address);
     struct stack_frame plain = {.owner = module ? owner_of_module(module) : FRAME_PROGRAM}, *frame;
     bool wants_lines = plain.owner == FRAME_PROGRAM ? detail >= PROGRAM_LINES
-                                                    : plain.owner == FRAME_LIBRARY && detail >= LIBRARY_LINES;
+                                                    : plain.owner != FRAME_COMMUNICATION && detail >= LIBRARY_LINES;
     Dwfl_Module *file = module && wants_lines ? libdw_module(module) : NULL;
     address -= module ? module->bias : 0;
     const char *symbol = module ? image_function_name(&module->image, address) : NULL;
