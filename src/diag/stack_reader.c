@@ -23,7 +23,8 @@ struct reading {
     double deadline;
     int count;
     struct subject subjects[MAX_RANKS_READ];
-    struct report heading, *report;
+    struct process_id reader;
+    struct report *report;
     bool is_done;
     stacks_handler *handler;
     max_align_t context[];
@@ -85,7 +86,7 @@ static struct report *read_all(struct reading *reading)
     FILE *stream = open_memstream((char **)&whole, &bytes);
     if (!stream)
         return NULL;
-    fwrite(&reading->heading, sizeof reading->heading, 1, stream);
+    fwrite(&(struct report){.id = reading->reader}, sizeof(struct report), 1, stream);
     for (int i = 0; i < reading->count; i++)
         count += read_subject(reading, &reading->subjects[i], stream);
     if (fclose(stream) == 0 && bytes >= sizeof *whole) {
@@ -178,12 +179,16 @@ static void add_request(struct engine *engine, struct reading *reading, const st
 /* The process's ranks are those of its largest communicator; of several, the oldest. */
 static void add_own_ranks(struct engine *engine, struct reading *reading)
 {
-    const struct diag_comm *largest = NULL;
+    uint64_t largest = 0;
+    int size = -1;
+    list_for_each(struct diag_comm, comm, &engine->diag->comms, in_all) {
+        if (comm->team->size > size) {
+            largest = comm->id;
+            size = comm->team->size;
+        }
+    }
     list_for_each(struct diag_comm, comm, &engine->diag->comms, in_all)
-        if (!largest || comm->team->size > largest->team->size)
-            largest = comm;
-    list_for_each(struct diag_comm, comm, &engine->diag->comms, in_all)
-        if (comm->id == largest->id && reading->count < MAX_RANKS_READ)
+        if (comm->id == largest && reading->count < MAX_RANKS_READ)
             reading->subjects[reading->count++] = subject_of_own(comm, 0);
 }
 
@@ -210,7 +215,7 @@ void stack_reader_start(struct engine *engine, const struct stack_options *optio
     *reading = (struct reading){.id = id,
                                 .may_stop = options->may_stop,
                                 .deadline = clock_now() + stack_seconds(options),
-                                .heading.id = process_id_of(engine->self),
+                                .reader = process_id_of(engine->self),
                                 .handler = handler};
     memcpy(reading->context, context, context_bytes);
     for (const struct stack_request *request = options->requests; request < options->requests + MAX_SUSPECTS; request++)
