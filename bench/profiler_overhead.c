@@ -9,7 +9,7 @@
 #include <unistd.h>
 
 enum { CALLS = 1000, BATCHES = 500, MAX_CHANNELS = 32 };
-enum { EVENT_GROUP = 1, EVENT_GROUP_CALL = 1 << 8, STATE_CHANNEL_STOP = 22 };
+enum { EVENT_GROUP_CALL = 1 << 8, STATE_CHANNEL_STOP = 22 };
 
 static const PLUGIN(init_v5, struct event_v5, stop_v1) * plugin;
 static void *context, *tasks[CALLS];

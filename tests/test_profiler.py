@@ -60,7 +60,7 @@ class Job:
         seen = []
 
         def find():
-            seen[:] = json.loads(self.tutti("status", "--json", rank=rank))["jobs"]
+            seen[:] = json.loads(self.tutti("status", "--json", self.ranks[rank].pid, rank=rank) or '{"jobs": []}')["jobs"]
             own = (job for job in seen if self.ranks[rank].pid in {row["pid"] for row in job["ranks"]})
             return next(filter(condition, own), None)
 
@@ -224,7 +224,7 @@ def test_a_stream_that_is_held_up(job):
     job.finish()
 
 
-@pytest.mark.parametrize("version", [in_full(3), 8])
+@pytest.mark.parametrize("version", [in_full(4), 8])
 def test_of_a_group_of_messages_the_one_that_is_not_matched(job, version):
     def ring(rank):
         return ["[", f"Recv:8:{(rank - 1) % 4}", f"Send:8:{(rank + 1) % 4}", "]", "sync", "load:go"]
@@ -275,9 +275,9 @@ def test_many_ranks_of_which_some_lack_the_plugin(job, version):
     assert "missing" not in job.log()
 
 
-@pytest.mark.parametrize(("version", "word"), [(2, "replay"), (6, "miss")])
+@pytest.mark.parametrize(("version", "word"), [(3, "replay"), (6, "miss")])
 def test_a_rank_whose_events_cannot_be_compared_withdraws(job, version, word):
-    """Before version 3, only some ranks are told of a graph's calls. From then on, the mask may be switched off."""
+    """Before version 4, only some ranks are told of a graph's calls. From then on, the mask may be switched off."""
     calls = ["AllReduce:8", "AllReduce:16", "sync", "say:done", "load:go"]
     job.world([[word, *calls], [word, *calls], calls, calls][::-1], version=version, env={"TUTTI_STALL": 20})
     job.begin()

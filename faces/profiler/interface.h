@@ -20,6 +20,7 @@ typedef enum { NCCL_SUCCESS } nccl_result;
 
 /* An event's type, and a bit of the mask. */
 enum {
+    EVENT_GROUP = 1 << 0,
     EVENT_COLLECTIVE = 1 << 1,
     EVENT_MESSAGE = 1 << 2,
     EVENT_KERNEL_CHANNEL = 1 << 6,

@@ -111,6 +111,9 @@ static bool is_task(uint64_t type)
     return type == EVENT_COLLECTIVE || type == EVENT_MESSAGE;
 }
 
+/* Before version 5, NCCL sends a group's tasks only if the group has a handle. It is odd, so stop() ignores it. */
+#define GROUP_HANDLE ((void *)1)
+
 /* Before version 5, only a task's event shows which thread makes the calls, and not when a graph replays it. Returns
  * whether the thread is the program's. */
 static bool note_thread(tutti_observer *observer)
@@ -133,15 +136,17 @@ static nccl_result start_v1(void *observer, void **handle, const struct event_v1
 {
     const struct collective_v1 *collective = &event->collective;
     const struct message_v1 *message = &event->message;
-    *handle = NULL;
     if (is_task(event->type))
         note_task_v1(observer, &event->comm, event->rank);
     if (event->type == EVENT_COLLECTIVE)
-        enqueue(observer, (tutti_observed_call){kind_of(NULL, collective->function), type_of(NULL, collective->type),
+        *handle = enqueue(observer,
+                          (tutti_observed_call){kind_of(NULL, collective->function), type_of(NULL, collective->type),
                                                 collective->count, collective->root, collective->sequence});
     else if (event->type == EVENT_MESSAGE)
-        enqueue(observer, (tutti_observed_call){kind_of(NULL, message->function), type_of(NULL, message->type),
-                                                message->count, message->peer});
+        *handle = enqueue(observer, (tutti_observed_call){kind_of(NULL, message->function),
+                                                          type_of(NULL, message->type), message->count, message->peer});
+    else
+        *handle = event->type == EVENT_GROUP ? GROUP_HANDLE : NULL;
     return NCCL_SUCCESS;
 }
 
@@ -149,17 +154,7 @@ static nccl_result start_v2(void *observer, void **handle, const struct event_v2
 {
     if (is_task(event->type))
         note_task_v1(observer, &event->comm, event->rank);
-    *handle = start(observer, event->type, event->parent, &event->task);
-    return NCCL_SUCCESS;
-}
-
-static nccl_result start_v3(void *observer, void **handle, const struct event_v2 *event)
-{
-    if (is_task(event->type)) {
-        note_thread(observer);
-        tutti_observer_join(observer, event->comm.id, event->comm.name, event->rank, 0);
-    }
-    *handle = start(observer, event->type, event->parent, &event->task);
+    *handle = event->type == EVENT_GROUP ? GROUP_HANDLE : start(observer, event->type, event->parent, &event->task);
     return NCCL_SUCCESS;
 }
 
@@ -167,7 +162,7 @@ static nccl_result start_v4(void *observer, void **handle, const struct event_v4
 {
     if (is_task(event->type))
         note_thread(observer);
-    *handle = start(observer, event->type, event->parent, &event->task);
+    *handle = event->type == EVENT_GROUP ? GROUP_HANDLE : start(observer, event->type, event->parent, &event->task);
     return NCCL_SUCCESS;
 }
 
@@ -209,16 +204,12 @@ static nccl_result create(void **context, int *mask, int events)
     return NCCL_SUCCESS;
 }
 
+/* Version 3 has events of kernels. But after a graph's replays, 2.26.2 waits for ones that never come, and its
+ * ncclCommDestroy() then hangs. */
 static nccl_result create_v1(void **context, int *mask)
 {
     threads_find_cuda();
     return create(context, mask, TASK_EVENTS);
-}
-
-static nccl_result create_v3(void **context, int *mask)
-{
-    threads_find_cuda();
-    return create(context, mask, KERNEL_EVENTS);
 }
 
 static nccl_result create_v5(void **context, uint64_t id, int *mask, const char *name, int nodes, int size, int rank,
@@ -249,20 +240,17 @@ static nccl_result finalize(void *observer)
     return NCCL_SUCCESS;
 }
 
-#define NAME "Tutti"
+#define MEMBERS(init, start, stop)                         \
+    {                                                      \
+        "Tutti", init, start, stop, ignore_state, finalize \
+    }
 #define EXPORT __attribute__((visibility("default"))) const
 
-EXPORT PLUGIN(init_v1, struct event_v1, stop_v1) ncclProfiler_v1 = {NAME, create_v1,    start_v1,
-                                                                    stop, ignore_state, finalize};
-EXPORT PLUGIN(init_v1, struct event_v2, stop_v1) ncclProfiler_v2 = {NAME, create_v1,    start_v2,
-                                                                    stop, ignore_state, finalize};
-EXPORT PLUGIN(init_v1, struct event_v2, stop_v1) ncclProfiler_v3 = {NAME, create_v3,    start_v3,
-                                                                    stop, ignore_state, finalize};
-EXPORT PLUGIN(init_v4, struct event_v4, stop_v1) ncclProfiler_v4 = {NAME, create_v4,    start_v4,
-                                                                    stop, ignore_state, finalize};
-EXPORT PLUGIN(init_v5, struct event_v5,
-              stop_v1) ncclProfiler_v5 = {NAME, create_v5, start_v5, stop, ignore_state, finalize},
-                       ncclProfiler_v6 = {NAME, create_v5, start_v5, stop, ignore_state, finalize},
-                       ncclProfiler_v7 = {NAME, create_v5, start_v5, stop, ignore_state, finalize};
-EXPORT PLUGIN(init_v8, struct event_v8, stop_v8) ncclProfiler_v8 = {NAME,           create_v8,    start_v8,
-                                                                    stop_with_time, ignore_state, finalize};
+EXPORT PLUGIN(init_v1, struct event_v1, stop_v1) ncclProfiler_v1 = MEMBERS(create_v1, start_v1, stop);
+EXPORT PLUGIN(init_v1, struct event_v2, stop_v1) ncclProfiler_v2 = MEMBERS(create_v1, start_v2, stop);
+EXPORT PLUGIN(init_v1, struct event_v2, stop_v1) ncclProfiler_v3 = MEMBERS(create_v1, start_v2, stop);
+EXPORT PLUGIN(init_v4, struct event_v4, stop_v1) ncclProfiler_v4 = MEMBERS(create_v4, start_v4, stop);
+EXPORT PLUGIN(init_v5, struct event_v5, stop_v1) ncclProfiler_v5 = MEMBERS(create_v5, start_v5, stop);
+EXPORT PLUGIN(init_v5, struct event_v5, stop_v1) ncclProfiler_v6 = MEMBERS(create_v5, start_v5, stop);
+EXPORT PLUGIN(init_v5, struct event_v5, stop_v1) ncclProfiler_v7 = MEMBERS(create_v5, start_v5, stop);
+EXPORT PLUGIN(init_v8, struct event_v8, stop_v8) ncclProfiler_v8 = MEMBERS(create_v8, start_v8, stop_with_time);

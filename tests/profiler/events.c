@@ -55,6 +55,7 @@ void plugin_init(const char *path, struct comm *comm)
         result = ((int (*)(void **, uint64_t, int *, const char *, int, int, int, void *, void *))plugin->init)(
             &comm->context, comm->id, &mask, comm->name, 1, comm->size, comm->rank, NULL, config);
     check(result == 0 && !config[0] && !config[1] && !(mask & ~(COLL | P2P | KERNEL_CH)), "init");
+    check(version > 3 || !(mask & KERNEL_CH), "keeping 2.26.2's proxy thread from waiting forever after a replay");
 }
 
 void plugin_finalize(struct comm *comm)
@@ -155,6 +156,8 @@ static struct event event_of_task(const struct task *task, void *parent)
 void send_task_events(struct task *tasks, size_t count)
 {
     void *group = start(tasks->comm->context, event_of(GROUP, NULL, 0));
+    if (!group && version <= 4)
+        return;
     for (struct task *task = tasks; task < tasks + count; task++)
         task->handle = start(task->comm->context, event_of_task(task, version < 5 ? group : task->call_handle));
     for (struct task *task = tasks; task < tasks + count; task++)

@@ -115,7 +115,9 @@ static void launch(struct stream *stream)
         struct task *tasks = memcpy(stream->tasks + stream->launched, group.tasks, group.count * sizeof *tasks);
         usleep((useconds_t)group.pause * 1000);
         for (struct task *task = tasks; task < tasks + group.count; task++) {
-            task->sequence = stream->comm.sequences[task->function]++;
+            task->sequence = stream->comm.sequences[task->function];
+            if (!group.is_replay || version <= 2 || version == 4) /* the others leave a replay out of their count */
+                stream->comm.sequences[task->function]++;
             if (!group.is_replay || time == 0)
                 send_call_events(task, group.is_replay);
         }
