@@ -792,12 +792,18 @@ typedef struct tutti_observed_call {
     uint64_t sequence; /* of a collective among those of its kind, from 0. The observer withdraws if one is missed. */
 } tutti_observed_call;
 
-/* With `has_parts`, tutti_observer_start() tells when calls run. Without, waits are inferred from the other ranks'
- * calls. NULL if there is no memory or thread for it, or in a child that was forked after the first. */
-tutti_observer *tutti_observer_create(int has_parts);
+/* What tutti_observer_start() and tutti_observer_stop() tell of when calls run. Unless they are exact, a rank also
+ * counts as waiting once it has started a collective that another has not enqueued. */
+typedef enum tutti_observed_parts {
+    TUTTI_PARTS_NONE,
+    TUTTI_PARTS_EARLY, /* a part may be told of before it has started, or stopped */
+    TUTTI_PARTS_EXACT
+} tutti_observed_parts;
 
-/* Must come before the calls; only the first counts. `id` is the same on all ranks, and `size` is 0 if it is not known.
- */
+/* NULL if there is no memory or thread for it, or in a child that was forked after the first. */
+tutti_observer *tutti_observer_create(tutti_observed_parts parts);
+
+/* Must come before the calls; only the first counts. `id` is the same on all ranks. `size` is 0 if it is unknown. */
 void tutti_observer_join(tutti_observer *observer, uint64_t id, const char *name, int rank, int size);
 
 /* The program has called a collective, which the library may not enqueue until it has connected to the other ranks.

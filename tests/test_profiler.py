@@ -60,7 +60,9 @@ class Job:
         seen = []
 
         def find():
-            seen[:] = json.loads(self.tutti("status", "--json", self.ranks[rank].pid, rank=rank) or '{"jobs": []}')["jobs"]
+            seen[:] = json.loads(self.tutti("status", "--json", self.ranks[rank].pid, rank=rank) or '{"jobs": []}')[
+                "jobs"
+            ]
             own = (job for job in seen if self.ranks[rank].pid in {row["pid"] for row in job["ranks"]})
             return next(filter(condition, own), None)
 
@@ -92,8 +94,8 @@ def job(build, start, run, tmp_path):
     return Job(build, start, run, tmp_path)
 
 
-def in_full(value):
-    return pytest.param(value, marks=pytest.mark.full)
+def in_full(*values):
+    return pytest.param(*values, marks=pytest.mark.full)
 
 
 def late(size, culprit, *calls):
@@ -224,6 +226,27 @@ def test_a_stream_that_is_held_up(job):
     job.finish()
 
 
+@pytest.mark.parametrize("version", [in_full(4), 6])
+def test_a_late_rank_where_kernels_seem_to_stop_at_once(job, version):
+    job.world([["early", *script] for script in late(3, 1)], version=version)
+    job.begin()
+    job.expect(rf'allreduce #5 on "world": {waited("ranks 0,2")} {job.who(1)}, which has not made the call')
+    job.finish()
+
+
+@pytest.mark.parametrize(("version", "word"), [in_full(3, "exit"), (6, "exit"), (7, "miss")])
+def test_a_rank_whose_last_news_is_out_of_date_is_not_awaited(job, version, word):
+    """It exits with no destroy, or its events are switched off. The pair's stall shows that there was time to warn."""
+    pair = {6: ["init:1:0:2:pair", "AllReduce:8", "pause:500", "AllReduce:8"], 9: ["init:1:1:2:pair", "AllReduce:8"]}
+    scripts = [["times:20", "AllReduce:8", "sync", *pair.get(rank, []), "load:go"] for rank in range(10)]
+    for rank in (0, 1, 3, 4, 5, 7, 8):
+        scripts[rank] = scripts[rank][:-1] if word == "exit" else ["miss", *scripts[rank]]
+    job.world(scripts, version=version)
+    job.begin()
+    job.expect('allreduce #2 on "pair"')
+    assert '"world"' not in job.finish()
+
+
 @pytest.mark.parametrize("version", [in_full(4), 8])
 def test_of_a_group_of_messages_the_one_that_is_not_matched(job, version):
     def ring(rank):
@@ -275,9 +298,9 @@ def test_many_ranks_of_which_some_lack_the_plugin(job, version):
     assert "missing" not in job.log()
 
 
-@pytest.mark.parametrize(("version", "word"), [(3, "replay"), (6, "miss")])
+@pytest.mark.parametrize(("version", "word"), [(3, "replay"), (7, "miss")])
 def test_a_rank_whose_events_cannot_be_compared_withdraws(job, version, word):
-    """Before version 4, only some ranks are told of a graph's calls. From then on, the mask may be switched off."""
+    """Before version 4, only some ranks are told of a graph's calls. From 7 on, the mask may be switched off."""
     calls = ["AllReduce:8", "AllReduce:16", "sync", "say:done", "load:go"]
     job.world([[word, *calls], [word, *calls], calls, calls][::-1], version=version, env={"TUTTI_STALL": 20})
     job.begin()
@@ -349,6 +372,37 @@ def test_each_host_reports_for_itself(job, trouble):
         if trouble == "no master":
             assert bed.shell(0, "ss -Hltn") == ""
         assert job.finish().count(" waited ") == 2
+
+
+@pytest.mark.parametrize(
+    "variables",
+    [
+        {"LOCAL_WORLD_SIZE": 2, "WORLD_SIZE": 2},
+        {"OMPI_COMM_WORLD_LOCAL_SIZE": 2, "OMPI_COMM_WORLD_SIZE": 2},
+        {"WORLD_SIZE": 1},
+        {"MASTER_ADDR": " LocalHost\r"},
+        {"MASTER_ADDR": "", "NCCL_COMM_ID": "127.0.0.1:29500"},
+        {"SLURM_JOB_ID": 7, "SLURM_JOB_NUM_NODES": 1},
+        {"MASTER_ADDR": "", "SLURM_JOB_ID": 7, "SLURM_JOB_NODELIST": "host0", "SLURM_JOB_NUM_NODES": 1},
+    ],
+    ids=["torchrun", "mpirun", "one rank", "localhost", "NCCL_COMM_ID", "srun", "sbatch"],
+)
+def test_a_job_on_one_host_opens_no_port(job, variables):
+    with Bed(1) as bed:
+        job.add("init:0:0:1", "load:go", on=bed.on(0), env={"MASTER_ADDR": "host0"} | variables)
+        job.status()
+        assert bed.shell(0, "ss -Hltun") == ""
+        assert not (job.folder / "tutti/key").exists()
+
+
+def test_past_the_limit_of_ranks_each_host_reports_for_itself(job):
+    with Bed(2) as bed:
+        for first, size in ((0, 2049), (2, 2048)):
+            for rank in range(2):
+                job.add(f"init:{first}:{rank}:{size}", "load:go", on=bed.on(rank), env=bed.variables(rank, 2))
+                job.status(rank=first + rank)
+        job.status(lambda status: status["hosts"] == 2, rank=2)
+        assert job.status()["hosts"] == 1
 
 
 # ---- The commands, and the settings ----

@@ -7,7 +7,7 @@
  *   4   2.27   init is told the communicator, which the events no longer name
  *   5   2.28   events of the program's calls, and so a wider event type
  *   6   2.29   events of the copy engines
- *   7   later  more members at the ends of the events
+ *   7   2.31   more members at the ends of the events, and a thread of its own for the kernels'
  *   8   2.32   timestamps at the start of each event, and more parameters for init and stop */
 #ifndef PROFILER_INTERFACE_H
 #define PROFILER_INTERFACE_H

@@ -12,8 +12,6 @@
 
 #define COUNT_OF(array) (sizeof(array) / sizeof *(array))
 
-enum { TASK_EVENTS = EVENT_COLLECTIVE | EVENT_MESSAGE, KERNEL_EVENTS = TASK_EVENTS | EVENT_KERNEL_CHANNEL };
-
 /* ---- Functions and types, with the numbers that version 1 has for them. The commonest are first ---- */
 
 struct term {
@@ -197,10 +195,10 @@ static nccl_result ignore_state(void *handle, int state, const void *arguments)
 
 /* ---- Communicators. The mask is the process's, so it is set even if this one gets no observer ---- */
 
-static nccl_result create(void **context, int *mask, int events)
+static nccl_result create(void **context, int *mask, tutti_observed_parts parts)
 {
-    *mask = events;
-    *context = tutti_observer_create(events & EVENT_KERNEL_CHANNEL);
+    *mask = EVENT_COLLECTIVE | EVENT_MESSAGE | (parts == TUTTI_PARTS_NONE ? 0 : EVENT_KERNEL_CHANNEL);
+    *context = tutti_observer_create(parts);
     return NCCL_SUCCESS;
 }
 
@@ -209,13 +207,15 @@ static nccl_result create(void **context, int *mask, int events)
 static nccl_result create_v1(void **context, int *mask)
 {
     threads_find_cuda();
-    return create(context, mask, TASK_EVENTS);
+    return create(context, mask, TUTTI_PARTS_NONE);
 }
 
+/* NCCL sends a channel's events when the GPU's count of work reaches its own. Up to version 6, its own leaves out each
+ * message to oneself, and each replay that follows an uncaptured call. */
 static nccl_result create_v5(void **context, uint64_t id, int *mask, const char *name, int nodes, int size, int rank,
                              nccl_logger *logger)
 {
-    create(context, mask, KERNEL_EVENTS);
+    create(context, mask, TUTTI_PARTS_EARLY);
     tutti_observer_join(*context, id, name, rank, size);
     return NCCL_SUCCESS;
 }
@@ -227,11 +227,20 @@ static nccl_result create_v4(void **context, int *mask, const char *name, uint64
     return create_v5(context, id, mask, name, nodes, size, rank, logger);
 }
 
+/* No wait may be inferred: NCCL's RAS client can switch the events off, which it does on each rank at another call. */
+static nccl_result create_v7(void **context, uint64_t id, int *mask, const char *name, int nodes, int size, int rank,
+                             nccl_logger *logger)
+{
+    create(context, mask, TUTTI_PARTS_EXACT);
+    tutti_observer_join(*context, id, name, rank, size);
+    return NCCL_SUCCESS;
+}
+
 /* `config` asks for timestamps, and is zero for none. */
 static nccl_result create_v8(void **context, uint64_t id, int *mask, const char *name, int nodes, int size, int rank,
                              nccl_logger *logger, void *config)
 {
-    return create_v5(context, id, mask, name, nodes, size, rank, logger);
+    return create_v7(context, id, mask, name, nodes, size, rank, logger);
 }
 
 static nccl_result finalize(void *observer)
@@ -252,5 +261,5 @@ EXPORT PLUGIN(init_v1, struct event_v2, stop_v1) ncclProfiler_v3 = MEMBERS(creat
 EXPORT PLUGIN(init_v4, struct event_v4, stop_v1) ncclProfiler_v4 = MEMBERS(create_v4, start_v4, stop);
 EXPORT PLUGIN(init_v5, struct event_v5, stop_v1) ncclProfiler_v5 = MEMBERS(create_v5, start_v5, stop);
 EXPORT PLUGIN(init_v5, struct event_v5, stop_v1) ncclProfiler_v6 = MEMBERS(create_v5, start_v5, stop);
-EXPORT PLUGIN(init_v5, struct event_v5, stop_v1) ncclProfiler_v7 = MEMBERS(create_v5, start_v5, stop);
+EXPORT PLUGIN(init_v5, struct event_v5, stop_v1) ncclProfiler_v7 = MEMBERS(create_v7, start_v5, stop);
 EXPORT PLUGIN(init_v8, struct event_v8, stop_v8) ncclProfiler_v8 = MEMBERS(create_v8, start_v8, stop_with_time);

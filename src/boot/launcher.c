@@ -279,18 +279,19 @@ static int peek_rank(void)
     return rank;
 }
 
-/* The innermost launcher decides. */
-static bool peek_one_host(void)
+/* The innermost launcher decides. With MASTER_ADDR, several of Slurm's steps may make up one job. */
+static bool peek_one_host(const char *master_host)
 {
     static const char *const sizes[][2] = {{"LOCAL_WORLD_SIZE", "WORLD_SIZE"},
                                            {"OMPI_COMM_WORLD_LOCAL_SIZE", "OMPI_COMM_WORLD_SIZE"},
                                            {"MPI_LOCALNRANKS", "PMI_SIZE"}};
-    if (text_find_word((const char *[]){"localhost", "127.0.0.1", "::1", NULL}, variable("MASTER_ADDR")) >= 0)
+    if (text_find_word((const char *[]){"localhost", "127.0.0.1", "::1", "[::1]", NULL}, master_host) >= 0)
         return true;
     for (size_t i = 0; i < COUNT_OF(sizes); i++)
         if (is_set(sizes[i][0]))
             return is_number(sizes[i][1], (int)strtol(variable(sizes[i][0]), NULL, 10));
-    return !is_set("MASTER_ADDR") && is_number("SLURM_STEP_NUM_NODES", 1);
+    return is_number("SLURM_JOB_NUM_NODES", 1) ||
+           is_number(is_set("MASTER_ADDR") ? "WORLD_SIZE" : "SLURM_STEP_NUM_NODES", 1);
 }
 
 /* Open MPI and Hydra start their daemons in a step of Slurm's, which may lack the first host. */
@@ -318,9 +319,9 @@ static void peek_master(struct launcher *launcher)
 void launcher_peek(struct launcher *launcher, const struct settings *settings)
 {
     enum { FIRST_PORT = 61000, PORTS = UINT16_MAX - FIRST_PORT + 1 };
-    *launcher = (struct launcher){settings, .rank = peek_rank(), .is_one_host = peek_one_host(), .job = "observed"};
+    *launcher = (struct launcher){settings, .rank = peek_rank(), .job = "observed"};
     peek_master(launcher);
-    if (launcher->is_one_host)
+    if (peek_one_host(launcher->master_host))
         *launcher->master_host = '\0';
     launcher->master_port =
         settings->master_port ? settings->master_port : FIRST_PORT + (int)(hash_text(0, launcher->job) % PORTS);

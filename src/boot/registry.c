@@ -5,6 +5,7 @@
  * A node that loses its parent starts over, and sends up all that it has from below. So any process may exit. */
 #include "boot/registry.h"
 
+#include "base/ranks.h"
 #include "boot/boot.h"
 #include "boot/connector.h"
 
@@ -80,8 +81,7 @@ static bool has_parent(const struct registry *registry)
     return registry->parent && registry->parent->open;
 }
 
-/* `source` is NULL for an entry from the parent. A withdrawal is final, and an entry that is no news goes no further.
- */
+/* `source` is NULL for an entry from the parent. A withdrawal is final, and only news is passed down. */
 static bool add_entry(struct registry *registry, struct listing *listing, const struct registry_entry *entry,
                       const struct subscription *source)
 {
@@ -144,6 +144,7 @@ static struct registry_entry *read_entry(void *data, size_t bytes)
 {
     struct registry_entry *entry = data;
     return bytes == sizeof *entry && entry->rank >= 0 && entry->rank < TUTTI_MAX_RANKS &&
+                   entry->global_rank >= NO_GLOBAL_RANK && entry->global_rank < TUTTI_MAX_RANKS &&
                    peer_info_validate(&entry->info)
                ? entry
                : NULL;
@@ -214,7 +215,7 @@ static void on_parent(struct conn *parent, void *data, size_t bytes)
     if (data && !bytes) { /* it has opened */
         send_all_up(registry);
     } else if (!entry || (listing && !add_entry(registry, listing, entry, NULL))) {
-        timer_set(registry->engine, &registry->timer, parent->open ? retry_seconds : port_seconds, find_parent);
+        timer_set(registry->engine, &registry->timer, retry_seconds, find_parent);
         conn_close(parent);
         registry->parent = NULL;
     }
@@ -226,7 +227,7 @@ static void on_master(void *owner, enum connect_result result, struct conn *conn
     if (result != CONNECT_OPEN) {
         char reason[ERROR_BYTES] = "";
         connector_describe(registry->connector, reason, sizeof reason);
-        log_later(LOG_INFO, "the master host does not admit this one, which so reports for itself: %s", reason);
+        log_later(LOG_INFO, "this host reports for itself, since the master host does not admit it: %s", reason);
         timer_set(registry->engine, &registry->timer, denied_seconds, find_parent);
     } else if (conn->remote == registry->engine->self->process) {
         conn_close(conn);

@@ -10,6 +10,7 @@
  *   replay                      a graph launches the next call or group
  *   connect                     the next call or group first waits for all ranks, as NCCL's first does
  *   miss                        the next call or group sends no events
+ *   early                       from now on, a kernel seems to stop as it starts, as after a message to oneself
  *   sync                        waits for the communicator's kernels
  *   load:FILE                   sleeps until that exists
  *   hold:FILE                   the stream starts no kernel until then
@@ -44,7 +45,7 @@ static struct stream {
     size_t *group_sizes; /* at each group's first task */
     atomic_size_t launched, finished;
     const char *_Atomic held_by;
-    atomic_bool must_stop;
+    atomic_bool must_stop, is_early;
 } streams[MAX_COMMS];
 
 static _Atomic uint64_t *counter(const struct task *task, int rank, enum function function, int peer)
@@ -75,12 +76,14 @@ static void *run_proxy(void *context)
         struct task *first = stream->tasks + stream->finished, *end = first + stream->group_sizes[stream->finished];
         for (struct task *task = first; task < end; task++) {
             send_kernel_starts(task);
+            if (stream->is_early)
+                send_kernel_stops(task);
             task->sequence = ++*counter(task, task->comm->rank, task->function, task->rank);
         }
         for (struct task *task = first; task < end; task++)
             for (int turns = 0; !is_done(task) && !stream->must_stop; turns++)
                 usleep(turns < 10 ? 20 : 1000);
-        for (struct task *task = first; task < end; task++)
+        for (struct task *task = first; task < end && !stream->is_early; task++)
             send_kernel_stops(task);
         stream->finished += (size_t)(end - first);
         sem_post(&stream->has_finished);
@@ -217,6 +220,8 @@ int main(int argc, char **argv)
             load_shard(fields[1]);
         else if (IS("hold"))
             stream->held_by = fields[1];
+        else if (IS("early"))
+            stream->is_early = true;
         else if (IS("foreign"))
             send_foreign_event();
         else if (IS("fork"))

@@ -43,11 +43,11 @@ struct least {
 
 /* What a rank tells its neighbours in the tree, whenever it changes. */
 struct progress_note {
-    struct least laggard; /* by the last collective that has started, on the sender's side of the tree */
-    struct least idlest;  /* likewise, by the percentage of time in collectives */
-    struct least latest;  /* likewise, by tutti_observer.begun */
-    uint64_t started, digest;
-    uint32_t has_heard; /* from the receiver */
+    struct least started; /* counts of collectives, on the sender's side of the tree */
+    struct least enqueued, begun;
+    struct least busy_percent; /* of the time, in collectives */
+    uint64_t number, digest;   /* of the last collective that the sender has started */
+    uint32_t has_heard;        /* from the receiver */
     uint32_t is_last;
 };
 
@@ -69,7 +69,7 @@ struct tutti_observer {
     atomic_uchar begun_kind; /* 1 + the enum call_kind of the last, until a collective is enqueued; or 0 */
     atomic_int thread;
     atomic_bool has_withdrawn, is_destroyed;
-    bool has_parts;
+    bool has_parts, infers_waits;
 
     /* Constant once `is_joined` is set. */
     atomic_bool is_joined;
@@ -83,6 +83,7 @@ struct tutti_observer {
     double destroyed_at;
     struct subscription subscription;
     uint64_t changes_seen;
+    double changed_at;
     int *global_ranks;
 
     /* watch.c's own. */
@@ -92,7 +93,7 @@ struct tutti_observer {
         struct progress_note sent, heard;
     } neighbours[TREE_MAX_CHILDREN + 1];
     int neighbour_count;
-    struct least laggard_that_left;
+    struct least started_by_leavers;
     double busy_seconds, busy_share;
     struct observed_wait collective_wait, message_wait, launch_wait;
     struct probing {

@@ -23,7 +23,10 @@ static int by_id_and_rank(const void *left, const void *right)
     return memcmp(left, right, offsetof(struct id_use, count));
 }
 
-/* 0 if out of memory. */
+/* The master host's process sends each rank's entry to each host. Past this, that would take too much of its memory. */
+enum { MAX_RANKS_ACROSS_HOSTS = 2048 };
+
+/* 0 if out of memory. Ranks see each other only if they have the same. */
 static uint64_t make_unique_id(const tutti_observer *observer)
 {
     static void *uses;
@@ -34,7 +37,10 @@ static uint64_t make_unique_id(const tutti_observer *observer)
     struct id_use **found = tsearch(use, &uses, by_id_and_rank);
     if (!found || *found != use)
         free(use);
-    return found ? hash_mix(hash_mix(observer->id, (uint64_t)observer->size), (*found)->count++) | 1 : 0;
+    uint64_t id = hash_mix(observer->id, (uint64_t)observer->size);
+    if (observer->size > MAX_RANKS_ACROSS_HOSTS || observer->rank >= MAX_RANKS_ACROSS_HOSTS)
+        id = hash_text(id, observer->comm->engine->self->host);
+    return found ? hash_mix(id, (*found)->count++) | 1 : 0;
 }
 
 /* ---- Members ---- */
@@ -116,6 +122,7 @@ void ranks_update(tutti_observer *observer)
     bool is_whole = true;
     if (observer->changes_seen == listing->changes)
         return;
+    observer->changed_at = clock_now();
     for (int rank = listing->count - 1; rank >= 0; rank--) /* from the last, so that the team grows only once */
         is_whole &= update_member(observer, &listing->ranks[rank].entry);
     if (set_global_ranks(observer, &observer->comm->team) && is_whole)
@@ -172,7 +179,7 @@ bool ranks_open(struct engine *engine, tutti_observer *observer, int global_rank
 {
     if (comm_alloc(engine, &observer->comm, NULL) != TUTTI_OK)
         return false;
-    observer->laggard_that_left = (struct least){UINT64_MAX, NOBODY};
+    observer->started_by_leavers = (struct least){UINT64_MAX, NOBODY};
     observer->message_counts = /* only the pages in use take memory */
         calloc(observer->size ? (size_t)observer->size : TUTTI_MAX_RANKS, sizeof *observer->message_counts);
     engine_lock(engine);

@@ -152,13 +152,14 @@ static void start_thread(void)
 
 /* ---- Entry points ---- */
 
-tutti_observer *tutti_observer_create(int has_parts)
+tutti_observer *tutti_observer_create(tutti_observed_parts parts)
 {
     pthread_once(&observers.once, start_thread);
     tutti_observer *observer = observers.pid == getpid() ? calloc(1, sizeof *observer) : NULL;
     if (!observer)
         return NULL;
-    observer->has_parts = has_parts;
+    observer->has_parts = parts != TUTTI_PARTS_NONE;
+    observer->infers_waits = parts != TUTTI_PARTS_EXACT;
     observer->is_recording = true;
     for (observer->next = observers.arrivals;
          !atomic_compare_exchange_weak(&observers.arrivals, &observer->next, observer);)

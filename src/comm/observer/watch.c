@@ -5,8 +5,9 @@
 #include <math.h>
 #include <string.h>
 
-static const double probe_seconds = 0.5; /* of a message's wait, before its peer is asked */
-static const double share_seconds = 1;   /* over which busy_share is averaged */
+static const double probe_seconds = 0.5;  /* of a message's wait, before its peer is asked */
+static const double settle_seconds = 0.5; /* after a rank has come into view, until the others see it too */
+static const double share_seconds = 1;    /* over which busy_share is averaged */
 enum { MAX_PROBES = 16, PERCENT_STEP = 5 };
 
 static const struct least no_least = {UINT64_MAX, NOBODY};
@@ -55,7 +56,7 @@ static void update_neighbours(tutti_observer *observer)
     for (int i = 0; i < tree_neighbour_count(&node); i++)
         if (!find_neighbour(observer, tree_neighbour(&node, i)))
             observer->neighbours[observer->neighbour_count++] =
-                (struct neighbour){tree_neighbour(&node, i), .sent.laggard = no_least};
+                (struct neighbour){tree_neighbour(&node, i), .sent.started = no_least};
 }
 
 static struct least lesser(struct least a, struct least b)
@@ -67,19 +68,22 @@ static struct least lesser(struct least a, struct least b)
 static struct progress_note sum_up(const tutti_observer *observer, const struct neighbour *excluded)
 {
     struct call_record unused;
-    struct progress_note note = {.started = count_started(observer)};
-    note.laggard = lesser((struct least){note.started, observer->rank}, observer->laggard_that_left);
-    note.idlest = (struct least){(uint64_t)(observer->busy_share * 100) / PERCENT_STEP * PERCENT_STEP, observer->rank};
-    note.latest = (struct least){load_relaxed(&observer->begun), observer->rank};
-    if (!calls_read(&observer->collectives, note.started, &unused, &note.digest))
-        note.started = note.digest = 0;
+    struct progress_note note = {.number = count_started(observer)};
+    note.started = lesser((struct least){note.number, observer->rank}, observer->started_by_leavers);
+    note.enqueued = (struct least){load_relaxed(&observer->collectives.enqueued), observer->rank};
+    note.busy_percent =
+        (struct least){(uint64_t)(observer->busy_share * 100) / PERCENT_STEP * PERCENT_STEP, observer->rank};
+    note.begun = (struct least){load_relaxed(&observer->begun), observer->rank};
+    if (!calls_read(&observer->collectives, note.number, &unused, &note.digest))
+        note.number = note.digest = 0;
     for (const struct neighbour *other = observer->neighbours; other < observer->neighbours + observer->neighbour_count;
          other++) {
         if (other == excluded || !other->has_heard)
             continue;
-        note.laggard = lesser(note.laggard, other->heard.laggard);
-        note.latest = lesser(note.latest, other->heard.latest);
-        note.idlest = lesser(note.idlest, other->heard.idlest);
+        note.started = lesser(note.started, other->heard.started);
+        note.enqueued = lesser(note.enqueued, other->heard.enqueued);
+        note.begun = lesser(note.begun, other->heard.begun);
+        note.busy_percent = lesser(note.busy_percent, other->heard.busy_percent);
     }
     return note;
 }
@@ -97,17 +101,19 @@ static void tell_neighbours(tutti_observer *observer, bool is_last)
     }
 }
 
-/* Calls that differ need not hang: they may as well give wrong results. */
+/* Calls that differ need not hang: they may as well give wrong results. There is one report, so it waits for the ranks
+ * that are still arriving. */
 static void compare(tutti_observer *observer, int rank, const struct progress_note *note)
 {
     tutti_comm *comm = observer->comm;
     struct call_record record;
     uint64_t digest;
-    if (comm_has_failed(comm) || note->started > count_started(observer) ||
-        !calls_read(&observer->collectives, note->started, &record, &digest) || digest == note->digest)
+    if (comm_has_failed(comm) || clock_now() < observer->changed_at + settle_seconds ||
+        note->number > count_started(observer) || !calls_read(&observer->collectives, note->number, &record, &digest) ||
+        digest == note->digest)
         return;
     char cause[ERROR_BYTES] = "";
-    text_append_record(cause, sizeof cause, &record, note->started);
+    text_append_record(cause, sizeof cause, &record, note->number);
     text_append(cause, sizeof cause,
                 " on \"%s\": %s and %s differ in the operation, count or root, here or in an earlier call", comm->name,
                 MEMBER_TEXT(&comm->team, rank), MEMBER_TEXT(&comm->team, observer->rank));
@@ -118,14 +124,14 @@ static void compare(tutti_observer *observer, int rank, const struct progress_no
 static void receive_note(tutti_observer *observer, const struct progress_note *note, int sender)
 {
     struct neighbour *neighbour = find_neighbour(observer, sender);
-    if (note->is_last && note->started)
-        observer->laggard_that_left = lesser(observer->laggard_that_left, (struct least){note->started, sender});
+    if (note->is_last && note->number)
+        observer->started_by_leavers = lesser(observer->started_by_leavers, (struct least){note->number, sender});
     if (!neighbour)
         return;
     neighbour->heard = *note;
     neighbour->has_heard = true;
     if (!note->has_heard)
-        neighbour->sent.laggard = no_least;
+        neighbour->sent.started = no_least;
 }
 
 /* ---- Waits ---- */
@@ -145,7 +151,7 @@ static double count_wait(struct observed_wait *wait, bool is_waiting, uint64_t m
     return wait->seconds;
 }
 
-/* With no news of kernels, a wait is inferred: the laggard has not made a call that this rank cannot finish without. */
+/* Whether this rank has started a call that it cannot finish without the laggard, which has not made it. */
 static bool needs_laggard(tutti_observer *observer, struct least laggard)
 {
     struct call_record record;
@@ -177,26 +183,29 @@ static void watch_collectives(tutti_observer *observer, double seconds)
     const struct call_queue *queue = &observer->collectives;
     struct progress_note all = sum_up(observer, NULL);
     uint64_t started = count_started(observer);
-    bool is_behind = all.laggard.value < started && is_in_view(comm, all.laggard.rank);
-    bool is_waiting =
-        observer->has_parts ? load_relaxed(&queue->running) : is_behind && needs_laggard(observer, all.laggard);
-    if (!observer->has_parts)
-        store_release(&comm->diag.recorder.finished, is_waiting ? all.laggard.value : started);
-    struct wait wait = {count_wait(&observer->collective_wait, is_waiting,
-                                   observer->has_parts ? load_relaxed(&queue->stops) : all.laggard.value, seconds),
-                        .awaited = is_behind ? (int)all.laggard.rank : NOBODY};
+    bool is_behind = all.started.value < started && is_in_view(comm, all.started.rank);
+    struct least laggard = observer->has_parts ? all.enqueued : all.started;
+    bool is_running = load_relaxed(&queue->running);
+    bool is_inferred =
+        observer->infers_waits && !is_running && is_in_view(comm, laggard.rank) && needs_laggard(observer, laggard);
+    if (is_inferred || !observer->has_parts)
+        store_release(&comm->diag.recorder.finished, is_inferred ? laggard.value : started);
+    uint64_t moves = load_relaxed(&queue->stops) + (is_inferred ? laggard.value : 0);
+    struct wait wait = {count_wait(&observer->collective_wait, is_running || is_inferred, moves, seconds),
+                        .awaited = is_behind ? (int)all.started.rank : NOBODY};
     diag_note_wait(&comm->diag, WAIT_COLLECTIVE, observer, &wait);
+    struct least idlest = all.busy_percent;
     if (wait.seconds > 0 && is_behind)
         charge(comm, wait.awaited, seconds);
-    else if (observer->busy_share * 100 >= (double)all.idlest.value + 2 * PERCENT_STEP)
-        charge(comm, all.idlest.rank, seconds * (observer->busy_share - (double)all.idlest.value / 100));
+    else if (observer->busy_share * 100 >= (double)idlest.value + 2 * PERCENT_STEP)
+        charge(comm, idlest.rank, seconds * (observer->busy_share - (double)idlest.value / 100));
 }
 
 /* NCCL connects its ranks inside the first call that needs them, so one that is late for that holds up no kernel. */
 static void watch_launch(tutti_observer *observer, double seconds)
 {
     tutti_comm *comm = observer->comm;
-    struct least latest = sum_up(observer, NULL).latest;
+    struct least latest = sum_up(observer, NULL).begun;
     unsigned kind = load_relaxed(&observer->begun_kind);
     bool is_waiting = kind && latest.value < load_relaxed(&observer->begun) && latest.rank != observer->rank &&
                       is_in_view(comm, latest.rank) && !load_relaxed(&observer->collectives.running);
