@@ -116,7 +116,7 @@ def waited(ranks):
 # ---- Culprits, in each version ----
 
 
-@each_version
+@each_version_sanitized
 def test_a_late_rank(job, version):
     job.world(late(3, 1), version=version)
     job.begin()

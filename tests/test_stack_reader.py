@@ -172,6 +172,18 @@ def test_unusual_frames_are_unwound_or_left_out(subject, compiled, compiler):
     stale = read("stale")
     assert (own(stale), stale.is_cut) in [(["revisit"], True), (["revisit", *C_CALLERS], False)]
     assert own(read("arguments")) == ["with_many_arguments", "aligned", *C_CALLERS]
+    assert own(read("pointer")) == ["over_old_frames", *C_CALLERS]
+    assert own(read("tail")) == ["over_old_frames", *["by_tail_call"] * ("-O0" in compiler), *C_CALLERS]
+
+
+def test_a_blocked_thread_is_stopped_only_for_a_register_that_is_needed(subject, compiled):
+    program = compiled("gcc -O0 -g subject.c")
+    assert own(subject(program, "stale").asleep().read(may_stop=True)) == ["revisit", *C_CALLERS]
+    refusing = subject(program, "stale", deny="ptrace").asleep().read(may_stop=True)
+    assert (own(refusing), refusing.is_cut) == (["revisit"], True)
+    sleeper = subject(program, "epoll").asleep()
+    assert own(sleeper.read(may_stop=True)) == C_CALLERS
+    assert own(sleeper.read()) == C_CALLERS
 
 
 @pytest.mark.parametrize("level", ["-O0", "-O2"])

@@ -13,7 +13,7 @@ static const char usage[] = "Usage: tutti status [--all] [--stacks] [--json] [--
                             "ranks that are at fault.\n\n"
                             "Options:\n"
                             "  --all         a line for every rank of every communicator, and every failed rail\n"
-                            "  --stacks      also all ranks' stacks; a running thread may be stopped for a moment\n"
+                            "  --stacks      also all ranks' stacks; a thread may be stopped for a moment\n"
                             "  --json        the same as JSON\n"
                             "  --trace FILE  also write the ranks' last calls, as a trace that Perfetto opens\n";
 

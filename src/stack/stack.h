@@ -41,7 +41,7 @@ struct stack {
 };
 
 /* Fills in each of `stacks` from its key, for this process or another of this user's, within `timeout` seconds. Only
- * with `may_stop` is a running thread stopped for a moment, which can interrupt a system call that it is just making.
+ * with `may_stop` is a thread stopped for a moment where nothing else will do, which can interrupt a system call.
  * It blocks, but takes no lock and calls no malloc(). It needs 64 KiB of stack, and cannot read the calling thread's
  * native frames. The texts may need text_sanitize(). */
 void stacks_read(pid_t process, struct stack *stacks, int count, bool may_stop, double timeout);

@@ -87,7 +87,7 @@ static NOT_INLINED void recurse(int depth)
 {
     if (depth)
         recurse(depth - 1);
-    else
+    else if (is("recurse"))
         on_signal(0);
     forever++;
 }
@@ -108,6 +108,20 @@ static NOT_INLINED void visit_earlier(void)
     room[0] = 0;
     revisit(16, room[0]);
     forever++;
+}
+
+/* Its locals cover the frames of an earlier recurse(), and no call leads straight to it. */
+static NOT_INLINED void over_old_frames(void)
+{
+    volatile unsigned char room[2000];
+    room[0] = 0;
+    pause();
+    forever = room[0];
+}
+
+static NOT_INLINED void by_tail_call(void)
+{
+    over_old_frames();
 }
 
 static NOT_INLINED void with_many_arguments(void)
@@ -139,6 +153,10 @@ static NOT_INLINED void fetch_shard(void)
     } else if (is("pause")) {
         say_ready();
         pause(); /* at pause */
+    } else if (is("epoll")) { /* even a stop ends this one */
+        say_ready();
+        epoll_wait(epoll_create1(0), &(struct epoll_event){0}, 1, -1);
+        _exit(1);
     } else if (is("compute")) {
         say_ready();
         /* clang-format off */
@@ -175,6 +193,15 @@ static NOT_INLINED void fetch_shard(void)
         visit_earlier();
         void (*volatile by_pointer)(size_t, int) = revisit;
         by_pointer(8000, 1);
+    } else if (is("tail")) {
+        say_ready();
+        recurse(100);
+        by_tail_call();
+    } else if (is("pointer")) {
+        say_ready();
+        recurse(100);
+        void (*volatile by_pointer)(void) = over_old_frames;
+        by_pointer();
     } else if (is("arguments")) {
         say_ready();
         aligned();

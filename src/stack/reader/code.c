@@ -47,21 +47,54 @@ static bool is_return_address(uint64_t address)
     return code[LONGEST - 5] == 0xe8 || memcmp(code + LONGEST, sigreturn, sizeof sigreturn) == 0;
 }
 
-/* Where a direct call leads, also through the PLT or the GOT; or 0. */
-static uint64_t find_callee(uint64_t address)
+/* Where the code at `address` leads if it is a stub of the PLT, or else that address; 0 if it cannot be read. */
+static uint64_t follow_stub(uint64_t address)
 {
     uint8_t code[11];
-    if (!module_at(address) || !target_read(address - 6, code, 6))
-        return 0;
-    uint64_t operand = address + (uint64_t)displacement_at(code + 2);
-    if (code[0] == 0xff && code[1] == 0x15) /* call *operand(%rip) */
-        return target_word(operand);
-    if (code[1] != 0xe8 || !target_read(operand, code, sizeof code))
+    if (!target_read(address, code, sizeof code))
         return 0;
     size_t at = memcmp(code, "\xf3\x0f\x1e\xfa", 4) == 0 ? 4 : 0; /* endbr64 */
     at += code[at] == 0xf2;                                       /* bnd */
     bool is_stub = code[at] == 0xff && code[at + 1] == 0x25;      /* jmp *slot(%rip) */
-    return is_stub ? target_word(operand + at + 6 + (uint64_t)displacement_at(code + at + 2)) : operand;
+    return is_stub ? target_word(address + at + 6 + (uint64_t)displacement_at(code + at + 2)) : address;
+}
+
+/* Where a direct call leads, also through the PLT or the GOT; or 0. */
+static uint64_t find_callee(uint64_t address)
+{
+    uint8_t code[6];
+    if (!module_at(address) || !target_read(address - sizeof code, code, sizeof code))
+        return 0;
+    uint64_t operand = address + (uint64_t)displacement_at(code + 2);
+    if (code[0] == 0xff && code[1] == 0x15) /* call *operand(%rip) */
+        return target_word(operand);
+    return code[1] == 0xe8 ? follow_stub(operand) : 0;
+}
+
+/* Whether the function at `caller` has a jump to `function`, as a tail call or a wrapper does. */
+static bool jumps_to(uint64_t caller, uint64_t function)
+{
+    enum { JUMP_BYTES = 5 };
+    uint8_t code[4096];
+    uint64_t start, end;
+    size_t length = find_function(caller, &start, &end) ? min_size(end - start, sizeof code) : 0;
+    if (!length || !target_read(start, code, length))
+        return false;
+    for (size_t i = 0; i + 2 <= length; i++) {
+        if (code[i] == 0xeb && start + i + 2 + (uint64_t)(int8_t)code[i + 1] == function)
+            return true;
+        if (code[i] == 0xe9 && i + JUMP_BYTES <= length &&
+            follow_stub(start + i + JUMP_BYTES + (uint64_t)displacement_at(code + i + 1)) == function)
+            return true;
+    }
+    return false;
+}
+
+/* Whether the call that returns to `address` can have entered `function`. One by a pointer can enter any. */
+static bool may_enter(uint64_t address, uint64_t function)
+{
+    uint64_t callee = find_callee(address);
+    return !callee || callee == function || jumps_to(callee, function);
 }
 
 /* ---- The frame pointer ---- */
@@ -109,8 +142,8 @@ static bool measure_frame(uint64_t start, uint64_t end, struct frame_size *size)
 }
 
 /* A frame pointer points to a record of two words: the caller's frame pointer, and the return address. Gives the record
- * from `low` to `high` that must be the function's, or 0. It is the only one there; or else it follows a call of this
- * very function, and all others follow calls of other functions. */
+ * from `low` to `high` that must be the function's, or 0. It is the only one there; or else no other follows
+ * a call that can have entered the function. */
 static uint64_t find_record(const struct snapshot *snapshot, uint64_t function, uint64_t low, uint64_t high)
 {
     enum { ALIGNMENT = 16 };
@@ -120,12 +153,13 @@ static uint64_t find_record(const struct snapshot *snapshot, uint64_t function, 
         if (!snapshot_word(snapshot, record, &caller) || !snapshot_word(snapshot, record + 8, &return_address) ||
             !is_return_address(return_address))
             continue;
-        uint64_t callee = find_callee(return_address);
         last = record;
-        own = callee == function ? record : own;
         records++;
-        rivals += !callee || callee == function;
-        if (callee == function && caller == record + ALIGNMENT) /* the next is that of a caller that has no locals */
+        if (!may_enter(return_address, function))
+            continue;
+        own = record;
+        rivals++;
+        if (caller == record + ALIGNMENT) /* the next is that of a caller that has no locals */
             break;
     }
     return records == 1 ? last : rivals == 1 ? own : 0;
@@ -139,6 +173,14 @@ static bool is_in_prologue_or_epilogue(uint64_t pc)
            (code[0] == 0x48 && (code[1] & ~2) == 0x81 && code[2] == 0xec);
 }
 
+/* The arguments of a function's last call are left for its epilogue to pop, by a `lea` from the frame pointer. */
+static uint64_t bound_last_arguments(uint64_t return_address)
+{
+    enum { MOST = 64 };
+    uint8_t code[3];
+    return target_read(return_address, code, sizeof code) && memcmp(code, "\x48\x8d\x65", sizeof code) == 0 ? MOST : 0;
+}
+
 /* /proc gives no frame pointer, and a system call's wrapper seldom saves it. Locals may hold the records of earlier
  * calls, so the search starts past them. It covers them too if that proves nothing.
  */
@@ -149,12 +191,13 @@ uint64_t code_find_frame_pointer(const struct snapshot *snapshot, uint64_t addre
     struct frame_size size;
     if (!find_function(address, &start, &end) || !measure_frame(start, end, &size))
         return 0;
-    uint64_t low = stack_pointer + saved_bytes + size.locals, high = low + size.slack, return_address;
+    uint64_t low = stack_pointer + saved_bytes + size.locals, return_address;
+    uint64_t high = low + max_size(size.slack, bound_last_arguments(address + 1));
     if (!snapshot_word(snapshot, high + 8, &return_address) && snapshot->length == sizeof snapshot->memory)
         return find_callee(target_word(low + 8)) == start ? low : 0;
     bool is_whole = address != snapshot->registers.pc || !is_in_prologue_or_epilogue(address);
     uint64_t record = is_whole ? find_record(snapshot, start, low, high) : 0;
-    if (record && snapshot_word(snapshot, record + 8, &return_address) && find_callee(return_address) == start)
+    if (record && snapshot_word(snapshot, record + 8, &return_address) && may_enter(return_address, start))
         return record;
     return find_record(snapshot, start, stack_pointer, high);
 }

@@ -60,7 +60,7 @@ static const char *capture(struct lookup *lookup)
     enum capture sampled = running_sample(lookup->thread, &lookup->snapshot);
     if (sampled == CAPTURED)
         return NULL;
-    enum capture stopped = request->may_stop ? running_stop(lookup->thread, &lookup->snapshot) : CAPTURE_MISSED;
+    enum capture stopped = request->may_stop ? running_stop(lookup->thread, "R", &lookup->snapshot) : CAPTURE_MISSED;
     if (stopped == CAPTURED)
         return NULL;
     if (stopped == CAPTURE_REFUSED) {
@@ -71,6 +71,18 @@ static const char *capture(struct lookup *lookup)
         return "the kernel does not show where its threads are";
     return request->may_stop ? "it kept moving between its code and the kernel"
                              : "it is running, and would have to be stopped";
+}
+
+/* Of a blocked thread, /proc gives only two registers. One in an uninterruptible sleep would not stop. */
+static void unwind_with_all_registers(struct lookup *lookup, struct backtrace *backtrace)
+{
+    enum capture stopped = running_stop(lookup->thread, "RST", &lookup->snapshot);
+    if (stopped == CAPTURED) {
+        unwind(&lookup->snapshot, backtrace);
+    } else if (stopped == CAPTURE_REFUSED && is_refused_by_yama()) {
+        request->needs_grant = true;
+        lookup->is_settled = false;
+    }
 }
 
 /* Answers a lookup, or leaves it a backtrace to symbolize. */
@@ -94,6 +106,8 @@ static void trace(struct lookup *lookup, struct backtrace *backtrace)
         lookup->is_settled = false;
     } else {
         unwind(&lookup->snapshot, backtrace);
+        if (backtrace->lacks_register && request->may_stop)
+            unwind_with_all_registers(lookup, backtrace);
     }
     if (problem)
         publish_problem(lookup, problem);

@@ -37,9 +37,10 @@ bool python_read(pid_t thread, struct stack *stack);
 
 enum capture { CAPTURED, CAPTURE_MISSED, CAPTURE_REFUSED };
 
-/* Each takes a snapshot of a running thread, and misses one that is blocked. The first does not disturb it. */
+/* Each takes a snapshot with all registers. The first does not disturb the thread, and misses one that is blocked. The
+ * second misses one whose state, as /proc spells it, is none of the letters in `states`. */
 enum capture running_sample(pid_t thread, struct snapshot *snapshot);
-enum capture running_stop(pid_t thread, struct snapshot *snapshot);
+enum capture running_stop(pid_t thread, const char *states, struct snapshot *snapshot);
 
 /* Fails if the snapshot does not have that word. */
 static inline bool snapshot_word(const struct snapshot *snapshot, uint64_t address, uint64_t *word)
@@ -66,6 +67,7 @@ uint64_t code_find_frame_pointer(const struct snapshot *snapshot, uint64_t addre
 struct backtrace {
     int count;
     bool is_cut;
+    bool lacks_register;                  /* that is why it is cut */
     uint64_t addresses[MAX_STACK_FRAMES]; /* each inside the instruction that its frame is executing */
 };
 

@@ -113,20 +113,20 @@ enum capture running_sample(pid_t thread, struct snapshot *snapshot)
 
 /* ---- By a stop ---- */
 
-static bool is_running(pid_t thread)
+static bool has_state(pid_t thread, const char *states)
 {
     char line[512] = ""; /* "TID (NAME) STATE ..." */
     FILE *file = fopen(TEXT("/proc/%d/task/%d/stat", target.process, thread), "re");
     const char *name_end = file && fgets(line, sizeof line, file) ? strrchr(line, ')') : NULL;
     if (file)
         fclose(file);
-    return name_end && strncmp(name_end, ") R", 3) == 0;
+    return name_end && name_end[1] && name_end[2] && strchr(states, name_end[2]);
 }
 
 /* PTRACE_SEIZE sends no signal. If the reader is killed meanwhile, the kernel lets the thread go on. */
-enum capture running_stop(pid_t thread, struct snapshot *snapshot)
+enum capture running_stop(pid_t thread, const char *states, struct snapshot *snapshot)
 {
-    if (!is_running(thread))
+    if (!has_state(thread, states))
         return CAPTURE_MISSED;
     if (ptrace(PTRACE_SEIZE, thread, NULL, NULL) != 0)
         return errno == ESRCH ? CAPTURE_MISSED : CAPTURE_REFUSED;

@@ -14,7 +14,7 @@ struct cursor {
     bool is_past_snapshot;
 };
 
-enum step { STEPPED, OUTERMOST, LOST };
+enum step { STEPPED, OUTERMOST, LOST, LACKS_REGISTER };
 
 static bool is_known(const struct registers *registers, uint64_t number)
 {
@@ -125,7 +125,7 @@ static enum step step_by(struct cursor *cursor, Dwarf_Frame *rules)
     if (is_outermost(rules))
         return OUTERMOST;
     if (!find_cfa(cursor, rules))
-        return LOST;
+        return LACKS_REGISTER;
     struct registers caller = {0};
     uint64_t value = 0;
     for (int number = 0; number < REGISTER_COUNT; number++)
@@ -133,7 +133,7 @@ static enum step step_by(struct cursor *cursor, Dwarf_Frame *rules)
             register_set(&caller, number, value);
     register_set(&caller, STACK_POINTER, cursor->cfa);
     if (!is_known(&caller, LINK_REGISTER))
-        return LOST;
+        return LACKS_REGISTER;
     caller.pc = caller.values[LINK_REGISTER] % (UINT64_C(1) << 48); /* aarch64 may sign it, in the top bits */
     caller.known &= ~(UINT64_C(1) << LINK_REGISTER);
     /* Past the snapshot, the thread may have changed its stack since. */
@@ -212,4 +212,5 @@ void unwind(const struct snapshot *snapshot, struct backtrace *backtrace)
             drop_start(backtrace);
     }
     backtrace->is_cut = result != OUTERMOST;
+    backtrace->lacks_register = result == LACKS_REGISTER;
 }
