@@ -92,8 +92,8 @@ static uint32_t number_alloc(void)
         struct object **page = allocate(1U << PAGE_BITS, sizeof(struct object *));
         for (size_t i = 0; i < 1U << PAGE_BITS; i++)
             page[i] = &no_object;
-        atomic_thread_fence(memory_order_release); /* pairs with the dependent loads of an object_find() with no lock */
-        object_pages[handles.used >> PAGE_BITS] = page;
+        /* Pairs with the dependent loads of an object_find() with no lock. */
+        __atomic_store_n(&object_pages[handles.used >> PAGE_BITS], page, __ATOMIC_RELEASE);
         handles.spare = reallocate(handles.spare, handles.used + (1U << PAGE_BITS), sizeof *handles.spare);
     }
     return FIRST_NUMBER + handles.used++;
