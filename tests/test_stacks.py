@@ -17,7 +17,12 @@ pytestmark = pytest.mark.checked
 
 SOURCES = Path(__file__).parent / "places"
 FUNCTIONS = {"fetches": "train_step", "steps": "train_step", "receives": "train_step", "meets": "main"}
-FUNCTIONS |= {"sums loss": "sum_loss", "sums metrics": "sum_metrics", "shares weights": "share_weights"}
+FUNCTIONS |= {
+    "sums loss": "sum_loss",
+    "sums metrics": "sum_metrics",
+    "shares weights": "share_weights",
+    "works": "work",
+}
 each_bed = pytest.mark.parametrize("hosts", [1, 4])
 
 
@@ -182,6 +187,24 @@ def test_a_running_thread_is_stopped_only_on_request(launch, program, build):
     assert re.fullmatch(f"rank 2's stack is not known: it is running.*{re.escape(last_call)}", job.warning(2))
     assert job.stalled()["places"] == [job.warning(2)]
     assert job.stalled("--stacks")["places"] == [f"rank 2 is in {frames('job.c', 'computes', 'fetches', 'trains')}"]
+
+
+def test_no_other_thread_stands_in_for_one_that_is_running(launch, program, build):
+    job = launch(build / "tests/deny", "perf_event_open", "--", program, "computes", "in-thread", stall=0.3)
+    until(lambda: "MPI_Allreduce" in job.stalled()["verdict"])
+    assert job.stalled()["places"] == [
+        "rank 2's stack is not known: it is running, and would have to be stopped; "
+        f"its last MPI_Barrier was called in {frames('job.c', 'works')}"
+    ]
+    assert job.stalled("--stacks")["places"][0].startswith(f"rank 2 is in {frames('job.c', 'computes', 'fetches')}")
+
+
+def test_a_stack_that_ends_before_the_program_says_so(launch, program, tmp_path):
+    (tmp_path / "libdw.so.1").touch()
+    job = launch(program, "sleeps", env={"LD_LIBRARY_PATH": tmp_path}, stall=0.3)
+    assert job.warning(2).endswith(
+        ", from callers that are not known; its last MPI_Barrier was called in main (places)"
+    )
 
 
 def test_a_stopped_rank_is_read_by_another(launch, program):

@@ -65,6 +65,7 @@ bool suspects_request(const struct suspects *suspects, const struct snapshot *sn
 
 /* The frame of the program's call into Tutti or NCCL, if it is in one; or else 0. */
 uint32_t stack_first_of_interest(const struct stack *stack);
+bool stack_has_program(const struct stack *stack); /* whether any frame is the program's own */
 
 /* Why a rank has no frames. `stack` is NULL if none has come. */
 const char *stack_problem(const struct rank_status *status, const struct stack *stack);

@@ -53,6 +53,14 @@ const char *stack_problem(const struct rank_status *status, const struct stack *
 
 /* ---- Text ---- */
 
+bool stack_has_program(const struct stack *stack)
+{
+    for (uint32_t i = 0; i < stack->frame_count; i++)
+        if (stack->frames[i].owner == FRAME_PROGRAM)
+            return true;
+    return false;
+}
+
 /* A callback from there, such as an operator, is the program's again. */
 uint32_t stack_first_of_interest(const struct stack *stack)
 {
@@ -138,15 +146,20 @@ static void append_place(char *text, const struct suspect *suspect, const struct
     if (suspect->role != SUSPECT_LATE && has_site && !(has_stack && is_at_site(stack, site))) {
         append(text, " made the call in ");
         append_frames(text, site);
-    } else if (has_stack) {
+        return;
+    }
+    if (has_stack) {
         append(text, suspect->role == SUSPECT_PAST_CALL ? " has gone on, and is in " : " is in ");
         append_frames(text, stack);
+        if (!stack->is_cut || stack_has_program(stack))
+            return;
+        append(text, ", from callers that are not known");
     } else {
         append(text, "'s stack is not known: %s", stack_problem(status, stack));
-        if (has_site) {
-            append(text, "; its last %s was called in ", record_name(suspect->call));
-            append_frames(text, site);
-        }
+    }
+    if (has_site) {
+        append(text, "; its last %s was called in ", record_name(suspect->call));
+        append_frames(text, site);
     }
 }
 

@@ -39,13 +39,11 @@ struct stack_reader {
 
 /* ---- The thread ---- */
 
-/* A pool's idle thread has no frame of the program's own, and one that a library has started has none of Python's. */
+/* A pool's idle thread has no frame of the program's own, and one that a library has started has none of Python's. A
+ * thread that could not be read to its end may have some, so a less likely one must not be shown in its place. */
 static int merit_of(const struct stack *stack)
 {
-    bool runs_program = false;
-    for (uint32_t i = 0; i < stack->frame_count; i++)
-        runs_program |= stack->frames[i].owner == FRAME_PROGRAM;
-    return 2 * stack->is_python + runs_program;
+    return 2 * stack->is_python + (stack_has_program(stack) || stack->is_cut || !stack->frame_count);
 }
 
 static void write_stack(FILE *stream, const struct subject *subject, const struct stack *stack)

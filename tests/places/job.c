@@ -1,7 +1,9 @@
-/* job SCENE: an MPI job in which rank 2 is late or makes another call. test_stacks.py finds lines by their comments. */
+/* job SCENE [in-thread]: an MPI job in which rank 2 is late or makes another call. test_stacks.py finds lines by their
+ * comments. */
 #include <malloc.h>
 #include <mpi.h>
 #include <poll.h>
+#include <pthread.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -90,17 +92,31 @@ static NOINLINE int train_step(int rank, int size)
     return error;
 }
 
+/* The main thread of a rank that makes its calls from this one only waits. */
+static void *work(void *rank)
+{
+    for (int i = 0; i < 3; i++) { /* a thread is noted at a call that is timed, and follows a pause */
+        usleep(20000);
+        MPI_Barrier(MPI_COMM_WORLD); /* works */
+    }
+    train_step(*(int *)rank, 0);
+    return NULL;
+}
+
 int main(int argc, char **argv)
 {
     int rank, size, length;
     char text[MPI_MAX_ERROR_STRING];
+    pthread_t worker;
     scene = argv[1];
-    MPI_Init(&argc, &argv);
+    MPI_Init_thread(&argc, &argv, argc > 2 ? MPI_THREAD_SERIALIZED : MPI_THREAD_SINGLE, &(int){0});
     MPI_Comm_set_errhandler(MPI_COMM_WORLD, MPI_ERRORS_RETURN);
     MPI_Comm_rank(MPI_COMM_WORLD, &rank);
     MPI_Comm_size(MPI_COMM_WORLD, &size);
     MPI_Barrier(MPI_COMM_WORLD); /* meets */
     dprintf(STDOUT_FILENO, "ready %d %d\n", rank, getpid());
+    if (argc > 2 && pthread_create(&worker, NULL, work, &rank) == 0)
+        pthread_join(worker, NULL);
     MPI_Error_string(train_step(rank, size), text, &length); /* trains */
     dprintf(STDOUT_FILENO, "%d: %s\n", rank, text);
     pause();

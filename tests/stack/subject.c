@@ -152,7 +152,7 @@ static NOT_INLINED void fetch_shard(void)
         sleep(1000); /* at sleep */
     } else if (is("pause")) {
         say_ready();
-        pause(); /* at pause */
+        pause();              /* at pause */
     } else if (is("epoll")) { /* even a stop ends this one */
         say_ready();
         epoll_wait(epoll_create1(0), &(struct epoll_event){0}, 1, -1);
