@@ -244,7 +244,8 @@ def test_a_rank_whose_last_news_is_out_of_date_is_not_awaited(job, version, word
     job.world(scripts, version=version)
     job.begin()
     job.expect('allreduce #2 on "pair"')
-    assert '"world"' not in job.finish()
+    job.expect("rank 1")
+    assert job.finish().count("warning") == 2  # and its stack
 
 
 @pytest.mark.parametrize("version", [in_full(4), 8])
