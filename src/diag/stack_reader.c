@@ -6,7 +6,7 @@
 #include <string.h>
 #include <unistd.h>
 
-enum { MAX_READINGS = 8, MAX_RANKS_READ = 64, CANDIDATES = 4 };
+enum { MAX_READINGS = 64, MAX_RANKS_READ = 64, CANDIDATES = 4 };
 
 /* One rank whose stack is asked for. Its calls may come from any thread, so there are several candidates. */
 struct subject {
