@@ -150,6 +150,13 @@ def test_the_stack_is_that_of_the_thread_that_makes_the_calls(launch, mpi4py):
     assert job.stalled()["places"] == [f"rank 2 is in {frames('job.py', 'sleeps', 'fetches', 'trains')}"]
 
 
+@pytest.mark.tsan
+def test_ranks_that_are_threads_have_a_stack_each(launch, build):
+    job = launch(build / "tests/places_of_threads", per_host=1, stall=1)
+    job.line(rf"rank 2 is in \w*pause \(.*\), from {re.escape(frames('threads.c', 'works'))}")
+    assert [stack["ranks"] for stack in job.stalled("--stacks")["stacks"]] == [[2], [0, 1, 3]]
+
+
 def test_a_late_rank_in_torch(launch, python, env):
     job = launch(python, SOURCES / "job.py", "torch", "computes", env=env, stall=3)
     until(lambda: "ready 2" in job.output() or time.sleep(0.1))

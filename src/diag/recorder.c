@@ -6,7 +6,6 @@
 #include <string.h>
 
 static const double burst_seconds = 40e-6; /* the aim between timed calls: the clock then costs 0.1% */
-static const double pause_seconds = 10e-3; /* after which the system call of thread_id() does not matter */
 enum { LONGEST_STRIDE = 96, TIMED = 1 << 24 };
 
 _Static_assert((int)RECORD_FINALIZE < (int)RECORD_VARIED, "record kinds must not overlap");
@@ -24,23 +23,34 @@ void history_set_time(struct history *history, uint64_t number, double start, do
     history->is_timing = true;
 }
 
+/* thread_id(), once it is needed. A forked child keeps one that it lacks, and that stands for its main thread. */
+static THREAD_LOCAL int own_thread = -1;
+
+static __attribute__((cold, noinline)) void note_thread(struct history *history)
+{
+    if (is_library_thread)
+        return;
+    if (own_thread < 0)
+        own_thread = thread_id();
+    store_relaxed(&history->thread, own_thread);
+}
+
 /* `stride` is the number of calls left untimed. It grows slowly during a burst and shrinks quickly after a pause. */
 void history_read_clock(struct history *history, struct history_entry *entry)
 {
     double now = clock_now();
-    if (now - history->clock_read_at > 2 * burst_seconds) {
+    if (now - history->clock_read_at > 2 * burst_seconds)
         history->stride /= 4;
-        if (unlikely(now - history->clock_read_at > pause_seconds) && !is_library_thread)
-            store_relaxed(&history->thread, thread_id());
-    } else if (now - history->clock_read_at < burst_seconds && history->stride < LONGEST_STRIDE) {
+    else if (now - history->clock_read_at < burst_seconds && history->stride < LONGEST_STRIDE)
         history->stride += 1 + history->stride / 8;
-    }
     history->untimed_left = (int64_t)history->stride;
     history->clock_read_at = now;
     history->is_timing = true;
     store_release(&entry->start, now);
     store_release(&entry->end, 0);
     store_release(&entry->packed, load_relaxed(&entry->packed) | TIMED);
+    if (unlikely(load_relaxed(&history->thread) != own_thread))
+        note_thread(history);
 }
 
 static size_t total_bytes(const struct blocks *side, int ranks)

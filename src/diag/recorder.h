@@ -30,7 +30,7 @@ struct history {
     uint64_t stride;
     double clock_read_at;
     bool is_timing;
-    _Atomic int thread; /* of the program, that has last made a call after a pause; 0 if none has */
+    _Atomic int thread; /* of the program, that has made the last timed call; 0 if none has */
     struct history_entry {
         _Atomic uint64_t packed, bytes, detail;
         _Atomic double start, end;
