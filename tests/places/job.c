@@ -95,9 +95,11 @@ static NOINLINE int train_step(int rank, int size)
 /* The main thread of a rank that makes its calls from this one only waits. */
 static void *work(void *rank)
 {
+    int size;
+    MPI_Comm_size(MPI_COMM_WORLD, &size);
     for (int i = 0; i < 3; i++)      /* a thread is noted at a call that is timed */
         MPI_Barrier(MPI_COMM_WORLD); /* works */
-    train_step(*(int *)rank, 0);
+    train_step(*(int *)rank, size);
     return NULL;
 }
 
