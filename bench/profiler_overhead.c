@@ -8,7 +8,7 @@
 #include <time.h>
 #include <unistd.h>
 
-enum { CALLS = 1000, BATCHES = 500, MAX_CHANNELS = 32 };
+enum { CALLS = 1000, BATCHES = 500, MAX_CHANNELS = 64 /* NCCL's */ };
 enum { EVENT_GROUP_CALL = 1 << 8, STATE_CHANNEL_STOP = 22 };
 
 static const PLUGIN(init_v5, struct event_v5, stop_v1) * plugin;
