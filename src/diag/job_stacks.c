@@ -5,19 +5,19 @@
 #include <stdlib.h>
 #include <string.h>
 
-tutti_status tutti_job_places_each(const tutti_job *public_part, int may_stop,
-                                   void (*visit)(const char *line, void *context), void *context)
+tutti_status tutti_job_places_each(const tutti_job *job, int may_stop, void (*visit)(const char *line, void *context),
+                                   void *context)
 {
-    if (!public_part || !visit)
-        return fail(TUTTI_ERR_ARGUMENT, "%s is NULL", public_part ? "visit" : "job");
-    const struct job *job = (const struct job *)public_part;
+    if (!job || !visit)
+        return fail(TUTTI_ERR_ARGUMENT, "%s is NULL", job ? "visit" : "job");
+    const struct job *whole = (const struct job *)job;
     struct stack_options options = {.may_stop = may_stop != 0};
     struct snapshot stacks = {0};
     tutti_status status = TUTTI_OK;
-    if (suspects_request(&job->suspects, &job->snapshot, &options))
-        status = gather_stacks(&stacks, &job->snapshot, &options);
-    for (int i = 0; status == TUTTI_OK && i < job->suspects.count; i++)
-        visit(PLACE_TEXT(&job->suspects.all[i], &stacks), context);
+    if (suspects_request(&whole->suspects, &whole->snapshot, &options))
+        status = gather_stacks(&stacks, &whole->snapshot, &options);
+    for (int i = 0; status == TUTTI_OK && i < whole->suspects.count; i++)
+        visit(PLACE_TEXT(&whole->suspects.all[i], &stacks), context);
     snapshot_free(&stacks);
     return status;
 }
@@ -147,17 +147,17 @@ static tutti_status visit_group(const struct rank_stack *group, void (*visit)(co
     return status;
 }
 
-tutti_status tutti_job_stacks_each(const tutti_job *public_part, void (*visit)(const tutti_stack *stack, void *context),
+tutti_status tutti_job_stacks_each(const tutti_job *job, void (*visit)(const tutti_stack *stack, void *context),
                                    void *context)
 {
-    if (!public_part || !visit)
-        return fail(TUTTI_ERR_ARGUMENT, "%s is NULL", public_part ? "visit" : "job");
-    const struct snapshot *job = &((const struct job *)public_part)->snapshot;
-    struct rank_stack *ranks = calloc(public_part->rank_count + 1, sizeof *ranks);
+    if (!job || !visit)
+        return fail(TUTTI_ERR_ARGUMENT, "%s is NULL", job ? "visit" : "job");
+    const struct snapshot *reports = &((const struct job *)job)->snapshot;
+    struct rank_stack *ranks = calloc(job->rank_count + 1, sizeof *ranks);
     if (!ranks)
-        return fail(TUTTI_ERR_MEMORY, "no memory for %zu ranks", public_part->rank_count);
-    size_t count = list_ranks(job, ranks);
-    assert(count <= public_part->rank_count);
+        return fail(TUTTI_ERR_MEMORY, "no memory for %zu ranks", job->rank_count);
+    size_t count = list_ranks(reports, ranks);
+    assert(count <= job->rank_count);
 
     struct suspects silent = {0}; /* these need another process to read them */
     for (size_t i = 0; i < count; i++)
@@ -165,8 +165,8 @@ tutti_status tutti_job_stacks_each(const tutti_job *public_part, void (*visit)(c
             suspects_add(&silent, ranks[i].status, NULL, SUSPECT_LATE);
     struct stack_options options = {.has_all = true, .may_stop = true};
     struct snapshot stacks = {0};
-    suspects_request(&silent, job, &options);
-    tutti_status status = gather_stacks(&stacks, job, &options);
+    suspects_request(&silent, reports, &options);
+    tutti_status status = gather_stacks(&stacks, reports, &options);
     attach_stacks(ranks, count, &stacks);
     sort_into_groups(ranks, count);
     for (size_t i = 0; status == TUTTI_OK && i < count; i += ranks[i].alike)
