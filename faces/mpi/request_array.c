@@ -82,7 +82,9 @@ static struct scan scan_requests(int count, const MPI_Request requests[], int *i
 {
     struct scan scan = {.oldest_waiting = UINT64_MAX};
     for (int i = 0; i < count; i++) {
-        struct request *request = requests[i] == MPI_REQUEST_NULL ? NULL : request_of(requests[i]);
+        if (requests[i] == MPI_REQUEST_NULL)
+            continue;
+        struct request *request = request_of(requests[i]);
         if (!request_is_active(request))
             continue;
         if (is_ready(request, &pending[scan.waiting]) && (request_advance(request, false) || request->is_interrupted)) {
