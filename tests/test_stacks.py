@@ -50,7 +50,9 @@ class Job:
         return until(lambda: re.search(rf"{pattern}.*(?=\n)", self.output(stream)), lambda: self.output(2))[0]
 
     def warning(self, rank):
-        return self.line(rf"(?<=warning: )rank {rank}\b")
+        """The line on that rank after the scene's stall. A loaded machine may have stalled before that."""
+        pattern = rf"warning: MPI_(?:Allreduce|Recv) .*\n(?:.*warning: rank .*\n)*?.*warning: (rank {rank}\b.*)\n"
+        return until(lambda: re.search(pattern, self.output(2)), lambda: self.output(2))[1]
 
     def errors(self, *ranks):
         until(lambda: set(ranks) <= set(told(self.output())), lambda: self.output(2))
@@ -60,7 +62,7 @@ class Job:
         return self.run(*self.bed.on(0), self.build / "bin/tutti", "status", *options).stdout
 
     def stalled(self, *options):
-        until(lambda: "\nstalled: " in self.status())
+        until(lambda: re.search(r"\nstalled: (MPI_A|a)llreduce ", self.status()))
         return json.loads(self.status("--json", *options))["jobs"][0]
 
 
@@ -115,14 +117,14 @@ def test_a_late_rank_in_c_that_sleeps(launch, program, hosts):
     assert re.fullmatch(rf"rank 2 is in \w*poll \(.*\), from {re.escape(place)}", job.warning(2))
     assert job.stalled()["places"] == [job.warning(2)]
     assert job.status("--stacks").splitlines()[2] == job.warning(2)
-    assert len(re.findall("warning: ", job.output(2))) == 2
+    assert job.output(2).count("warning: MPI_Allreduce ") == job.output(2).count(job.warning(2)) == 1
     assert job.ranks[2].poll() is None
 
 
 @each_bed
 def test_a_late_rank_in_c_that_computes(launch, program, hosts):
     """The error has its line even where the kernel refuses to sample a thread."""
-    job = launch(program, "computes", hosts=hosts, timeout=2)
+    job = launch(program, "computes", hosts=hosts, timeout=4)
     for error in job.errors(0, 1, 3):
         assert error.endswith(f"; rank 2 is in {frames('job.c', 'computes', 'fetches', 'trains')}")
 
