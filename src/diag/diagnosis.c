@@ -40,21 +40,17 @@ void diagnosis_cancel_query(struct diagnosis *diagnosis)
     diagnosis->query = NULL;
 }
 
-static void finding_free(struct finding *finding)
-{
-    query_cancel(finding->query);
-    snapshot_free(&finding->snapshot);
-    free(finding);
-}
-
 /* The other ranks have been told that a stall is logged, so it must be, with or without its stacks. */
 static void finding_drop(struct diagnosis *diagnosis)
 {
-    if (!diagnosis->finding)
+    struct finding *finding = diagnosis->finding;
+    if (!finding)
         return;
-    if (!diagnosis->finding->is_failure)
-        log_later(LOG_WARN, "%s", diagnosis->finding->text);
-    finding_free(diagnosis->finding);
+    if (!finding->is_failure)
+        log_later(LOG_WARN, "%s", finding->text);
+    query_cancel(finding->query);
+    snapshot_free(&finding->snapshot);
+    free(finding);
     diagnosis->finding = NULL;
 }
 

@@ -177,15 +177,15 @@ struct report *report_create(struct engine *engine, const struct report_options 
 /* Called in the service thread, with a copy of the context. It may release the lock. */
 typedef void stacks_handler(struct engine *engine, const void *context, const struct report *stacks);
 
-/* Starts to read the stacks that `options` ask of this process. Does nothing if that is under way for the same `id`,
- * or for too many others. */
+/* Starts to read the stacks that `options` ask of this process. Does nothing if there are none, or if that is under
+ * way for the same `id` or for too many others. */
 void stack_reader_start(struct engine *engine, const struct stack_options *options, uint64_t id,
                         stacks_handler *handler, const void *context, size_t context_bytes);
 
 void stack_reader_progress(struct engine *engine); /* calls the handlers; may release the lock */
 void stack_reader_close(struct engine *engine);
 
-/* ---- query.c: a report from each process of a communicator, and from each process that those wait for ---- */
+/* ---- query.c and reply.c: a report from each process of a communicator, and from each that those wait for ---- */
 
 /* Called in the service thread. It must free the snapshot, and may release the lock. */
 typedef void query_handler(void *owner, struct snapshot *snapshot);

@@ -1,70 +1,18 @@
-/* Status queries. Service threads answer them, so a rank that computes or hangs answers too.
- *
- * A query is source-routed: each hop is within one communicator, and the reply retraces the hops. So a query reaches
- * processes that its origin does not know, and needs no connection to every rank.
- *
- * In a large communicator, a query floods the tree whose links the ranks have had since its creation, and gathers its
- * route on the way. A rank that is gone or silent passes nothing on, so the origin starts a new flood behind it.
- * Each rank sends its subtree's replies back in one batch, but holds none for long: the rest may never come.
- *
- * A process that is asked for stacks answers twice: at once, as any other does, and again when it has read them. */
+/* A status query at its origin: whom it asks and by which route, and when it is complete. reply.h has the protocol. */
 #include "base/tree.h"
-#include "diag/internal.h"
+#include "diag/reply.h"
 
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
 enum {
-    MAX_HOPS = 32,            /* up and down the largest tree, and then on to outsiders */
     MAX_NEW_CONNECTIONS = 64, /* other members are reached through those that have answered */
     MAX_OUTSIDERS = 64,       /* processes outside the communicator that waits lead to */
     MAX_RECORDS = 1 << 15,    /* for all ranks of the communicator together */
-    FULL_BATCH_BYTES = 8 << 20,
 };
 static const double tick_seconds = 0.05;
 static const double stack_margin_seconds = 0.3; /* for what a reader has found by its deadline to arrive */
-static const double hold_seconds = 0.005; /* of a reply, at each hop; well under a tick, or a flood would seem stuck */
-
-struct hop {
-    uint32_t serial; /* the sender's communicator to send on; 0 for the one that the query arrived on */
-    int32_t rank;
-};
-
-struct hops {
-    uint32_t length;
-    struct hop hops[MAX_HOPS];
-};
-
-/* Starts each message. In a CONTROL_REPORT, one or more replies follow. */
-struct query_header {
-    uint64_t query;
-    struct report_options options;
-    struct query_origin origin;
-    uint32_t target;  /* a member's rank, or an outsider's index among the targets */
-    int32_t behind;   /* in a flood, the target's neighbour that it does not pass the query to; or else NOBODY */
-    uint32_t is_last; /* in a flood, these replies are the last from the sender's subtree */
-    struct hops out, back;
-};
-
-/* A report follows or, with `is_gone`, what became of the target. */
-struct reply {
-    uint32_t target, bytes;
-    uint8_t is_gone, is_lost;
-    uint16_t has_stacks; /* it is the target's second reply */
-    struct hops route;
-};
-
-/* The replies that a rank holds back in a flood. */
-struct reply_batch {
-    struct diag_comm *comm;
-    struct list in_all;
-    struct timer timer;
-    struct query_header header; /* as the query arrived */
-    int unfinished;             /* the subtrees whose last reply is to come */
-    char *replies;
-    size_t bytes;
-};
 
 struct target {
     struct process_id id;
@@ -94,163 +42,7 @@ struct query {
     struct target targets[]; /* the members, sorted by process; then the outsiders */
 };
 
-/* ---- Routing ---- */
-
-static void send_hop(struct diag_comm *comm, int rank, int kind, const struct query_header *header, const void *tail,
-                     size_t tail_bytes)
-{
-    size_t bytes = sizeof *header + tail_bytes;
-    struct query_header *whole = bytes <= CONTROL_MAX_BYTES ? malloc(bytes) : NULL;
-    if (!whole)
-        return;
-    *whole = *header;
-    if (tail_bytes)
-        memcpy(whole + 1, tail, tail_bytes);
-    if (header->origin.purpose == QUERY_FAILURE) /* other queries must not fail a job by finding a rank gone */
-        peer_connect(team_peer(comm->team, rank), false);
-    link_send_notice(&comm->team->mailbox, team_address(comm->team, rank), kind, whole, bytes);
-    free(whole);
-}
-
-/* The communicator to send `hop` on, or NULL if the hop is invalid. */
-static struct diag_comm *comm_of(struct engine *engine, struct hop hop, struct diag_comm *arrived_on)
-{
-    struct diag_comm *comm = hop.serial ? diag_comm_find(engine, hop.serial) : arrived_on;
-    return comm && comm->members && hop.rank >= 0 && hop.rank < comm->team->size ? comm : NULL;
-}
-
-static void send_back(struct engine *engine, struct query_header header, const void *replies, size_t bytes)
-{
-    struct hop hop = header.back.hops[--header.back.length];
-    struct diag_comm *comm = comm_of(engine, hop, NULL);
-    if (comm)
-        send_hop(comm, hop.rank, CONTROL_REPORT, &header, replies, bytes);
-}
-
-/* ---- Replying ---- */
-
-static void batch_send(struct reply_batch *batch)
-{
-    batch->header.is_last = batch->unfinished <= 0;
-    if (batch->bytes)
-        send_back(batch->comm->team->engine, batch->header, batch->replies, batch->bytes);
-    free(batch->replies);
-    batch->replies = NULL;
-    batch->bytes = 0;
-}
-
-static void batch_end(struct reply_batch *batch)
-{
-    batch_send(batch);
-    timer_cancel(&batch->timer);
-    list_remove(&batch->in_all);
-    free(batch);
-}
-
-/* A batch outlives its first message, so that the replies of a slow subtree still travel together. */
-static void on_batch_due(struct timer *timer)
-{
-    struct reply_batch *batch = container_of(timer, struct reply_batch, timer);
-    if (!batch->bytes) {
-        batch_end(batch);
-        return;
-    }
-    batch_send(batch);
-    timer_set(timer->engine, timer, QUERY_SECONDS, on_batch_due);
-}
-
-/* All replies from a subtree have the same way back from here. */
-static struct reply_batch *batch_find(struct engine *engine, const struct query_header *header)
-{
-    const struct hops *back = &header->back;
-    list_for_each(struct reply_batch, batch, &engine->diag->batches, in_all)
-        if (batch->header.query == header->query && batch->header.back.length == back->length &&
-            !memcmp(batch->header.back.hops, back->hops, back->length * sizeof *back->hops))
-            return batch;
-    return NULL;
-}
-
-/* Sends replies one hop back: with their batch if they have one, and there is memory for that. */
-static void relay(struct engine *engine, struct query_header header, const void *replies, size_t bytes)
-{
-    struct reply_batch *batch = batch_find(engine, &header);
-    if (batch && batch->bytes + bytes > FULL_BATCH_BYTES)
-        batch_send(batch);
-    char *all = batch ? realloc(batch->replies, batch->bytes + bytes) : NULL;
-    if (!all) {
-        header.is_last = false;
-        send_back(engine, header, replies, bytes);
-        return;
-    }
-    bool is_first = !batch->bytes;
-    memcpy(all + batch->bytes, replies, bytes);
-    batch->replies = all;
-    batch->bytes += bytes;
-    batch->unfinished -= header.is_last != 0;
-    if (batch->unfinished <= 0)
-        batch_end(batch);
-    else if (is_first)
-        timer_set(engine, &batch->timer, hold_seconds, on_batch_due);
-}
-
-/* This rank's own reply counts as one more subtree. */
-static void batch_start(struct diag_comm *comm, const struct query_header *header, int subtrees)
-{
-    struct reply_batch *batch = malloc(sizeof *batch);
-    if (!batch)
-        return;
-    *batch = (struct reply_batch){comm, .header = *header, .unfinished = subtrees + 1};
-    list_append(&comm->team->engine->diag->batches, &batch->in_all);
-    timer_set(comm->team->engine, &batch->timer, QUERY_SECONDS, on_batch_due);
-}
-
-void query_end_batches(struct diag_comm *comm)
-{
-    list_for_each(struct reply_batch, batch, &comm->team->engine->diag->batches, in_all)
-        if (batch->comm == comm)
-            batch_end(batch);
-}
-
-static void send_reply(struct engine *engine, const struct query_header *header, struct reply reply, const void *data)
-{
-    struct reply *whole = malloc(sizeof reply + reply.bytes);
-    if (!whole)
-        return;
-    *whole = reply;
-    memcpy(whole + 1, data, reply.bytes);
-    relay(engine, *header, whole, sizeof reply + reply.bytes);
-    free(whole);
-}
-
-/* Ranks that have left sent their final reports only to connected peers, which may not include the query's origin. */
-static void forward_final_reports(struct diag_comm *comm, int origin_rank)
-{
-    for (int rank = 0; rank < comm->team->size; rank++) {
-        const struct report *report = comm->members[rank].final_report;
-        if (report)
-            link_send_notice(&comm->team->mailbox, team_address(comm->team, origin_rank), CONTROL_FINAL_REPORT, report,
-                             report->bytes);
-    }
-}
-
-static void flood(struct diag_comm *comm, const struct query_header *arrived)
-{
-    struct tree_node node = tree_node_of(comm->team->rank, comm->team->size, NULL);
-    struct query_header header = *arrived;
-    int subtrees = 0;
-    header.out.length++;
-    header.behind = comm->team->rank;
-    for (int i = tree_neighbour_count(&node) - 1; i >= 0 && header.out.length <= MAX_HOPS; i--) {
-        int rank = tree_neighbour(&node, i);
-        if (rank == arrived->behind || member_is_gone(comm, rank))
-            continue;
-        header.target = (uint32_t)rank;
-        header.out.hops[header.out.length - 1] = (struct hop){0, rank};
-        send_hop(comm, rank, CONTROL_QUERY, &header, NULL, 0);
-        subtrees++;
-    }
-    batch_start(comm, arrived, subtrees);
-}
+/* ---- Querying ---- */
 
 static struct query *query_find(struct engine *engine, uint64_t id)
 {
@@ -280,67 +72,13 @@ static void add_stacks(struct query *query, struct target *target, const void *r
     target->has_sent_stacks = true;
 }
 
-/* `context` is the header with which the query has arrived. It has no way back if the query is this process's own. */
-static void send_stacks(struct engine *engine, const void *context, const struct report *stacks)
-{
-    const struct query_header *header = context;
-    struct query *own;
-    if (header->back.length)
-        send_reply(engine, header, (struct reply){header->target, (uint32_t)stacks->bytes, .has_stacks = true}, stacks);
-    else if ((own = query_find(engine, header->query)))
-        add_stacks(own, target_at(own, header->target), stacks, stacks->bytes);
-}
-
-static void start_stacks(struct engine *engine, struct query_header header)
-{
-    header.is_last = false;
-    if (stacks_are_asked_of(&header.options.stacks, engine->self->process))
-        stack_reader_start(engine, &header.options.stacks, header.query, send_stacks, &header, sizeof header);
-}
-
-static void handle_query(struct diag_comm *comm, struct query_header header, int sender)
-{
-    struct reply reply = {header.target, .route = header.out};
-    header.back.hops[header.back.length++] = (struct hop){comm->serial, sender};
-    if (header.back.length == header.out.length) {
-        bool is_flood = header.behind != NOBODY;
-        if (is_flood)
-            flood(comm, &header);
-        struct report *report = report_create(comm->team->engine, &header.options);
-        if (header.origin.purpose == QUERY_FAILURE && (header.out.length == 1 || is_flood) && header.origin.rank >= 0 &&
-            header.origin.rank < comm->team->size)
-            forward_final_reports(comm, header.origin.rank);
-        header.is_last = is_flood;
-        reply.bytes = report ? (uint32_t)report->bytes : 0;
-        if (report)
-            send_reply(comm->team->engine, &header, reply, report);
-        free(report);
-        start_stacks(comm->team->engine, header);
-        return;
-    }
-    struct hop next = header.out.hops[header.back.length];
-    if (!(comm = comm_of(comm->team->engine, next, comm)))
-        return;
-    if (member_is_gone(comm, next.rank)) {
-        const char *ending = text_append_ending(EMPTY_TEXT, comm, next.rank);
-        reply.is_gone = true;
-        reply.is_lost = comm->members[next.rank].fate >= FATE_EXITED;
-        reply.bytes = (uint32_t)strlen(ending);
-        send_reply(comm->team->engine, &header, reply, ending);
-    } else {
-        send_hop(comm, next.rank, CONTROL_QUERY, &header, NULL, 0);
-    }
-}
-
-/* ---- Querying ---- */
-
 static void send_query(struct query *query, struct diag_comm *comm, struct target *target, int behind)
 {
     query->header.target = (uint32_t)(target->waiter ? target - query->targets : target->rank);
     query->header.behind = behind;
     query->header.out = target->route;
-    if ((comm = comm_of(query->engine, target->route.hops[0], comm)))
-        send_hop(comm, target->route.hops[0].rank, CONTROL_QUERY, &query->header, NULL, 0);
+    if ((comm = hop_comm(query->engine, target->route.hops[0], comm)))
+        hop_send(comm, target->route.hops[0].rank, CONTROL_QUERY, &query->header, NULL, 0);
 }
 
 static int by_process(const void *left, const void *right)
@@ -446,13 +184,13 @@ bool query_receive(struct diag_comm *comm, const struct control_message *message
     if (header.out.length > MAX_HOPS || header.back.length >= header.out.length)
         return false;
     if (message->kind == CONTROL_QUERY) {
-        handle_query(comm, header, sender);
+        query_answer(comm, header, sender);
     } else if (!header.back.length) {
         struct query *query = query_find(comm->team->engine, header.query);
         if (query)
             handle_replies(query, tail, message->data + message->bytes);
     } else if (message->bytes > sizeof header) {
-        relay(comm->team->engine, header, tail, message->bytes - sizeof header);
+        replies_relay(comm->team->engine, header, tail, message->bytes - sizeof header);
     }
     *origin = header.origin;
     return message->kind == CONTROL_QUERY && header.back.length + 1 == header.out.length;
@@ -535,11 +273,21 @@ static void tick(struct timer *timer)
         restart_flood(query, comm, comm->team->rank, NOBODY, is_stuck && !asks_all);
 }
 
+/* `context` is the query's header, with this process's rank as its target. */
+static void add_own_stacks(struct engine *engine, const void *context, const struct report *stacks)
+{
+    const struct query_header *header = context;
+    struct query *query = query_find(engine, header->query);
+    if (query)
+        add_stacks(query, target_at(query, header->target), stacks, stacks->bytes);
+}
+
 static void answer_own(struct query *query, struct target *target)
 {
     add_report(query, target, report_create(query->engine, &query->header.options));
     query->header.target = (uint32_t)target->rank;
-    start_stacks(query->engine, query->header);
+    stack_reader_start(query->engine, &query->header.options.stacks, query->header.query, add_own_stacks,
+                       &query->header, sizeof query->header);
 }
 
 static void query_members(struct query *query, struct diag_comm *comm)

@@ -157,7 +157,7 @@ static int find_member_pid(struct engine *engine, uint64_t process)
         for (int rank = 0; comm->id && rank < comm->team->size; rank++) {
             const struct peer_info *info = team_info(comm->team, rank);
             if (info->process == process && !member_is_gone(comm, rank))
-                return process_id_of(info).pid_space == own_pid_space() ? info->pid : 0;
+                return process_id_of(info).pid_space == process_id_of(engine->self).pid_space ? info->pid : 0;
         }
     }
     return 0;
@@ -204,6 +204,8 @@ void stack_reader_start(struct engine *engine, const struct stack_options *optio
                         stacks_handler *handler, const void *context, size_t context_bytes)
 {
     struct stack_reader *reader = engine->diag->stack_reader;
+    if (!stacks_are_asked_of(options, engine->self->process))
+        return;
     if (!reader && (reader = engine->diag->stack_reader = malloc(sizeof *reader)))
         *reader = (struct stack_reader){PTHREAD_MUTEX_INITIALIZER, LIST_EMPTY(reader->readings), engine,
                                         PTHREAD_COND_INITIALIZER};

@@ -2,7 +2,6 @@
 #include "diag/diagnosis.h"
 
 #include <stdlib.h>
-#include <string.h>
 
 static const double deadlock_seconds = 1.5; /* a wait this long is checked for a deadlock */
 static const double stall_timeout = 0.5;
@@ -68,22 +67,22 @@ static void on_stall_snapshot(void *owner, struct snapshot *snapshot)
     struct diagnosis *diagnosis = &comm->diagnosis;
     const struct rank_status *own = snapshot_find_own(snapshot, comm);
     struct mismatch mismatch = {0};
-    char text[ERROR_BYTES] = "";
+    struct finding found = {0};
     bool defers = false;
     diagnosis->query = NULL;
-    if (own && !comm->failure && !comm->may_diverge && diagnose_mismatch(snapshot, own, &mismatch, text)) {
-        failure_explain(comm, TUTTI_ERR_MISMATCH, text, mismatch.number, NOBODY);
+    if (own && !comm->failure && !comm->may_diverge && diagnose_mismatch(snapshot, own, &mismatch, found.text)) {
+        failure_explain(comm, TUTTI_ERR_MISMATCH, found.text, mismatch.number, NOBODY);
     } else if (own && status_wait(own) && comm->team->engine->settings.stall > 0) {
         enum wait_kind kind = (enum wait_kind)(status_wait(own) - own->waits);
-        struct stall stall = diagnose_stall(snapshot, own, text);
+        struct stall stall = diagnose_stall(snapshot, own, found.text);
         /* With devices no cycle is certain: the call that would end it may still be queued on a stream. */
         bool is_due = diagnosis->purpose == QUERY_STALL || (stall.severity == SEVERITY_CERTAIN && !comm->has_devices);
         if (is_due && stall.severity > stall.reported && wait_is_current(comm, kind, clock_now()) &&
             !(defers = defer_to_other_queries(comm, snapshot))) {
             /* A cycle names the same ranks when it becomes certain, so it is logged only once. */
             mark_logged(comm, snapshot, kind, stall.is_cycle ? SEVERITY_CERTAIN : stall.severity);
-            struct finding found = {.snapshot = *snapshot, stall.suspects};
-            memcpy(found.text, text, sizeof text);
+            found.snapshot = *snapshot;
+            found.suspects = stall.suspects;
             *snapshot = (struct snapshot){0};
             if (diagnosis->finding || !finding_ask_for_stacks(comm, found, on_stall_stacks))
                 log_stall(&found, &(struct snapshot){0});
