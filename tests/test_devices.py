@@ -358,6 +358,12 @@ def test_buffers_pass_between_kernels_with_no_race(run_scenario, scenario):
     assert run_scenario(scenario, "threads", "cuda:0,cuda:1", env=env) == {}
 
 
+@pytest.mark.tsan
+@pytest.mark.parametrize("layout", ["forward", "streams"])
+def test_the_host_forwards_a_group_while_it_is_enqueued(run_scenario, layout):
+    assert run_scenario("long_group", layout) == {}
+
+
 @pytest.mark.parametrize("layout", ["threads", "processes", "hierarchy"])
 def test_the_order_inside_a_group_cannot_deadlock_one_queue(run_scenario, layout):
     assert run_scenario("any_order", layout, "cuda:0", env=ONE_QUEUE) == {}
@@ -437,6 +443,12 @@ def test_fault_is_named_and_streams_drain(run_scenario, scenario, layout):
     for its_status, cause in reports.values():
         assert its_status == status, cause
         assert re.search(words, cause), cause
+
+
+@pytest.mark.parametrize("layout", ["forward", "streams"])
+def test_a_forwarded_message_has_the_place_of_its_own_call(run_scenario, layout):
+    _, cause = run_scenario("cycle_beside_graph", layout)[0]
+    assert set(re.findall(r"made the call in (\w+)", cause)) == {"cycle_beside_graph"}, cause
 
 
 @pytest.mark.full

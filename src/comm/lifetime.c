@@ -168,8 +168,8 @@ static __attribute__((noinline)) void comm_free(tutti_comm *comm)
         contact_release(engine, team->members[rank].contact);
     creations_review(engine);
     engine_unlock(engine);
-    for (int lane = 0; comm->proxy && lane < HOST_LANES; lane++)
-        list_for_each(struct work, work, &comm->proxy->works[lane], in_proxy)
+    if (comm->proxy)
+        list_for_each(struct work, work, &comm->proxy->works, in_proxy)
             work_destroy(work);
     executor_destroy(team->executor);
     diag_comm_free(&comm->diag);

@@ -338,17 +338,15 @@ char *forward_slot(const struct device_context *context, int lane, size_t piece,
 /* Copies one side of a piece between its buffer and its slot: on `stream`, unless the rank is on the host. */
 void forward_copy(const struct work *work, size_t piece, enum call_side side, void *stream);
 
-/* The value of `post`, by which the host knows the work. */
+/* What the device posts with each slot. So a work must live until the host has completed its last piece. */
 static inline uint64_t forward_post(const struct work *work)
 {
-    return work_is_message(work)
-               ? (call_largest_block(&work->call, 1) + 1) * TUTTI_MAX_RANKS + (uint64_t)work->call.root
-               : (uintptr_t)work;
+    return (uintptr_t)work;
 }
 
 /* The host's side. A slot is the host's from the time that it is posted, until forward_complete(). */
 struct work *forward_take_work(const struct device_context *context);
-uint64_t forward_is_posted(const struct device_context *context, int lane, size_t piece); /* returns its `post` */
+struct work *forward_posted_work(const struct device_context *context, int lane, size_t piece); /* or NULL */
 void forward_complete(const struct device_context *context, int lane, size_t piece);
 
 /* After a failure, the second completes each posted slot, with all ones as its result. */

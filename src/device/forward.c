@@ -144,9 +144,10 @@ struct work *forward_take_work(const struct device_context *context)
     return work;
 }
 
-uint64_t forward_is_posted(const struct device_context *context, int lane, size_t piece)
+struct work *forward_posted_work(const struct device_context *context, int lane, size_t piece)
 {
-    return load_acquire(&context->words->slots[lane][piece % SLOTS].post); /* pairs with the device's write */
+    const flag *post = &context->words->slots[lane][piece % SLOTS].post;
+    return (struct work *)load_acquire(post); /* pairs with the device's write */
 }
 
 /* A graph replays a stream's waits with the values that they were captured with, so a stream waits for 1 and resets the
@@ -161,7 +162,7 @@ void forward_complete(const struct device_context *context, int lane, size_t pie
 bool forward_has_posted_slots(const struct device_context *context)
 {
     for (int i = 0; i < HOST_LANES * SLOTS; i++)
-        if (forward_is_posted(context, i / SLOTS, (size_t)i))
+        if (forward_posted_work(context, i / SLOTS, (size_t)i))
             return true;
     return false;
 }
@@ -170,7 +171,7 @@ void forward_fail_slots(const struct device_context *context)
 {
     for (int i = 0; i < HOST_LANES * SLOTS; i++) {
         int lane = i / SLOTS;
-        if (!forward_is_posted(context, lane, (size_t)i))
+        if (!forward_posted_work(context, lane, (size_t)i))
             continue;
         memset(forward_slot(context, lane, (size_t)i, RECV), 0xff,
                lane ? forward_message_piece(context) : half_bytes(context));

@@ -89,7 +89,7 @@ enum step host_op_step(struct work *work)
     team->culprit = context->awaited;
     if (context_is_on_host(work->context))
         forward_copy(work, host_op->piece, SEND, NULL);
-    else if (host_op->piece < work->pieces && !forward_is_posted(context, 0, host_op->piece))
+    else if (host_op->piece < work->pieces && !forward_posted_work(context, 0, host_op->piece))
         return STEP_IDLE;
     host_op->call = work->call;
     if (!work->is_hierarchical)

@@ -157,8 +157,7 @@ tutti_status tutti_comm_attach(tutti_comm *comm, tutti_device device, tutti_requ
     status = TUTTI_ERR_MEMORY;
     if (attachment && proxy) {
         proxy->comm = comm;
-        for (int lane = 0; lane < HOST_LANES; lane++)
-            list_init(&proxy->works[lane]);
+        list_init(&proxy->works);
         *attachment = (struct attachment){comm, proxy, OPENING, .own = {device}};
         int depth = group_depth;
         tutti_caller outer = tutti_current_caller;

@@ -23,14 +23,14 @@ struct proxy {
     _Atomic uint32_t expected; /* a futex: the forwarded works that are enqueued and not complete */
 
     /* Under the engine's lock. */
-    struct list works[HOST_LANES]; /* whose host's side is pending, or that a graph may replay */
-    struct work *_Atomic host_op;  /* the forwarded collective that is in the communicator's queue */
+    struct list works;            /* whose host's side is pending, or that a graph may replay */
+    struct work *_Atomic host_op; /* the forwarded collective that is in the communicator's queue */
 
     /* The thread's own. */
     struct proxy_lane {
         tutti_request *request; /* for a piece of a message */
-        size_t piece, pieces;
-        tutti_caller caller;
+        struct work *work;
+        size_t piece;
     } lanes[HOST_LANES];
     struct kernel_wait {
         uint64_t report; /* the kernel's first since it last moved, or 0 */

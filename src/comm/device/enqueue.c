@@ -30,8 +30,8 @@ static void post_host_ops(struct work *works)
         if (work->forwards && work->capture)
             proxy->has_graphs = true;
         if (!work_is_message(work) || work->forwards) {
-            list_append(&proxy->works[work->lane], &work->in_proxy);
-            work->references += 1 + (work->forwards && work->capture);
+            list_append(&proxy->works, &work->in_proxy);
+            work->references++;
         }
         if (work->forwards)
             proxy_expect(proxy);

@@ -11,7 +11,7 @@
 static const double min_sleep = 20e-6, max_sleep = 1e-3, sleep_share = 0.1;
 static const double watch_seconds = 0.01; /* between polls, with nothing to forward */
 
-/* ---- Collectives ---- */
+/* ---- Works ---- */
 
 void work_release(struct work *work)
 {
@@ -22,21 +22,29 @@ void work_release(struct work *work)
     work_destroy(work);
 }
 
+/* Drops the reference that post_host_ops() took, unless a graph may post the work again. */
+static void end_host_side(struct proxy *proxy, struct work *work)
+{
+    if (work->forwards)
+        proxy->expected--;
+    if (!work->forwards || !work->capture)
+        work_release(work);
+}
+
+/* ---- Collectives ---- */
+
 static void on_complete(tutti_request *request, tutti_status status)
 {
     (void)status;
     struct proxy *proxy = request->comm->proxy;
     struct work *work = request->work;
-    if (work->forwards) {
+    if (work->forwards)
         proxy->host_op = NULL;
-        proxy->expected--;
-    }
     if (work->awaits_host_op) {
         work->awaits_host_op = false;
         engine_wake_locked(request->comm->engine);
     }
-    if (!work->forwards || !work->capture)
-        work_release(work);
+    end_host_side(proxy, work);
     pool_free(request, sizeof *request);
 }
 
@@ -83,49 +91,33 @@ static bool finish_piece(struct proxy *proxy, int lane)
     if (status == TUTTI_PENDING)
         return false;
     own->request = NULL;
-    if (status == TUTTI_OK) {
-        forward_complete(&proxy->context, lane, own->piece);
-        own->piece = (own->piece + 1) % own->pieces;
-        proxy->expected -= own->piece == 0;
+    if (status != TUTTI_OK)
+        return true;
+    forward_complete(&proxy->context, lane, own->piece);
+    own->piece = (own->piece + 1) % own->work->pieces;
+    if (own->piece == 0) {
+        engine_lock(proxy->comm->engine);
+        end_host_side(proxy, own->work);
+        engine_unlock(proxy->comm->engine);
     }
     return true;
-}
-
-/* The device posts only a message's size and peer, so its work is the first in the lane that has those. One that a
- * graph may replay goes to the back, since the others of that graph come first. */
-static tutti_caller take_caller(struct proxy *proxy, int lane, uint64_t post)
-{
-    tutti_caller caller = NO_CALLER;
-    engine_lock(proxy->comm->engine);
-    list_for_each(struct work, work, &proxy->works[lane], in_proxy) {
-        if (forward_post(work) != post)
-            continue;
-        caller = work->caller;
-        if (work->capture)
-            list_move(&proxy->works[lane], &work->in_proxy);
-        else
-            work_release(work);
-        break;
-    }
-    engine_unlock(proxy->comm->engine);
-    return caller;
 }
 
 static bool start_piece(struct proxy *proxy, int lane)
 {
     struct proxy_lane *own = &proxy->lanes[lane];
-    uint64_t post = forward_is_posted(&proxy->context, lane, own->piece);
-    if (!post)
+    struct work *work = forward_posted_work(&proxy->context, lane, own->piece);
+    if (!work)
         return false;
-    size_t bytes = post / TUTTI_MAX_RANKS - 1, most = forward_message_piece(&proxy->context);
-    struct span piece = {forward_slot(&proxy->context, lane, own->piece, SEND), piece_size(bytes, own->piece, most)};
-    own->pieces = count_pieces(bytes, most);
-    if (own->piece == 0)
-        own->caller = take_caller(proxy, lane, post);
-    tutti_status status = piece_submit(proxy->comm, lane % 2 ? REQUEST_SEND : REQUEST_RECV,
-                                       (int)(post % TUTTI_MAX_RANKS), piece, bytes, own->caller, &own->request);
+    assert(work->lane == lane && (own->piece == 0 || work == own->work));
+    own->work = work;
+    size_t bytes = call_largest_block(&work->call, 1);
+    struct span piece = {forward_slot(&proxy->context, lane, own->piece, SEND),
+                         piece_size(bytes, own->piece, work->piece_bytes)};
+    tutti_status status = piece_submit(proxy->comm, work->call.kind == CALL_SEND ? REQUEST_SEND : REQUEST_RECV,
+                                       work->call.root, piece, bytes, work->caller, &own->request);
     if (status != TUTTI_OK)
-        device_fail(proxy->comm, status, lane % 2 ? "send" : "recv");
+        device_fail(proxy->comm, status, call_kind_name(work->call.kind));
     return true;
 }
 

@@ -93,7 +93,7 @@ FUNCTION void host_post(const struct step *step)
     if (flag_fetch_add(filled, 1) + 1 < step->op->channels) /* pairs with itself in the other blocks */
         return;
     flag_store_relaxed(filled, 0);
-    flag_store_release(&host_flags(step)->post, step->op->post); /* pairs with forward_is_posted() */
+    flag_store_release(&host_flags(step)->post, step->op->post); /* pairs with forward_posted_work() */
 }
 
 /* ---- Preparing one peer's part of a step ---- */

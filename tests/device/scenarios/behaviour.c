@@ -113,7 +113,8 @@ void finalize(struct rank *self)
 /* Each collective of a group sees the result of the one before it, and there are too many for one launch. */
 void long_group(struct rank *self)
 {
-    enum { MESSAGES = 150, LENGTH = 7, SUMS = 3 };
+    /* With no kernels, these overfill a stream's queue, so the first messages end while the last are enqueued. */
+    enum { MESSAGES = 600, LENGTH = 7, SUMS = 3 };
     int next = (self->rank + 1) % self->size, previous = (self->rank + self->size - 1) % self->size;
     uint32_t factor = 1, *received = self->spare + MESSAGES * LENGTH;
     fill(self, self->stream);

@@ -101,6 +101,27 @@ void absent_sender(struct rank *self)
     OK(tutti_barrier(self->host, NULL));
 }
 
+/* Not inlined, so that a report tells its call from its caller's even with no debug information. */
+__attribute__((noinline)) static CUgraphExec capture_receive(struct rank *self, int source)
+{
+    CUDA(cuStreamBeginCapture(self->stream, CU_STREAM_CAPTURE_MODE_THREAD_LOCAL));
+    OK(tutti_recv(self->comm, self->data, COUNT, TUTTI_UINT32, source, 0, NULL, NULL));
+    return gpu_end_capture(self->stream);
+}
+
+/* Each rank waits for the next, and has a graph with the same receive that it never launches. */
+void cycle_beside_graph(struct rank *self)
+{
+    int next = (self->rank + 1) % self->size;
+    OK(tutti_comm_set_timeout(self->comm, 0.5));
+    CUgraphExec graph = capture_receive(self, next);
+    OK(tutti_barrier(self->host, NULL));
+    tutti_recv(self->comm, self->data, COUNT, TUTTI_UINT32, next, 0, NULL, NULL);
+    report(self);
+    OK(tutti_barrier(self->host, NULL));
+    CUDA(cuGraphExecDestroy(graph));
+}
+
 /* The victim has made the call, but its stream never reaches it. */
 void stuck_stream(struct rank *self)
 {
