@@ -364,6 +364,15 @@ def test_the_host_forwards_a_group_while_it_is_enqueued(run_scenario, layout):
     assert run_scenario("long_group", layout) == {}
 
 
+@pytest.mark.asan
+@pytest.mark.tsan
+@pytest.mark.parametrize("layout", ["hierarchy", "forward", "streams"])
+def test_a_destroyed_graph_takes_its_operations_along(standin, run_scenario, layout):
+    """The host's records of one graph take over 100 KiB. The stand-in keeps about 8 KiB of each."""
+    reports = run_scenario("recaptured", layout)
+    assert [int(growth) < 50 * KIB for _, growth in reports.values()] == [True] * 3, reports
+
+
 @pytest.mark.parametrize("layout", ["threads", "processes", "hierarchy"])
 def test_the_order_inside_a_group_cannot_deadlock_one_queue(run_scenario, layout):
     assert run_scenario("any_order", layout, "cuda:0", env=ONE_QUEUE) == {}

@@ -170,7 +170,7 @@ static __attribute__((noinline)) void comm_free(tutti_comm *comm)
     engine_unlock(engine);
     if (comm->proxy)
         list_for_each(struct work, work, &comm->proxy->works, in_proxy)
-            work_destroy(work);
+            work_release(work);
     executor_destroy(team->executor);
     diag_comm_free(&comm->diag);
     free(comm->proxy);

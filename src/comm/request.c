@@ -103,7 +103,7 @@ void request_end(tutti_request *request, tutti_status status)
         return;
     }
     if (request->kind == REQUEST_COLLECTIVE && unlikely(request->work))
-        work_destroy(request->work);
+        work_release(request->work);
     if (request->kind == REQUEST_COLLECTIVE)
         pool_free(request->extra, request->extra_bytes);
     else if (unlikely(load_relaxed(&request->watchdog.needs_end)))
@@ -286,11 +286,23 @@ static tutti_status run(tutti_request *request)
     return status;
 }
 
+/* A message with a handle ends among the engine's spares, which would pile up if it did not come from there too. */
+static tutti_request *allocate_like(const tutti_request *request)
+{
+    if (group_depth || !is_message(request->kind))
+        return pool_alloc(sizeof *request);
+    struct engine *engine = request->comm->engine;
+    engine_lock(engine);
+    tutti_request *spare = request_take_spare(engine);
+    engine_unlock(engine);
+    return spare;
+}
+
 tutti_status request_submit(tutti_request *request, tutti_request **handle)
 {
     if (!handle && !group_depth)
         return run(request);
-    tutti_request *kept = handle && group_depth ? NULL : pool_alloc(sizeof *kept);
+    tutti_request *kept = handle && group_depth ? NULL : allocate_like(request);
     if (!kept) {
         tutti_status status = handle && group_depth ? fail(TUTTI_ERR_ARGUMENT, "request must be NULL inside a group")
                                                     : fail(TUTTI_ERR_MEMORY, "no memory for a request");

@@ -19,6 +19,7 @@ enum {
     POINTER_RANGE_START = 11,
     POINTER_RANGE_SIZE = 12,
     CAPTURE_MODE_RELAXED = 2,
+    USER_OBJECT_NO_DESTRUCTOR_SYNC = 1,
     MEM_OP_WAIT_64 = 4,
     MEM_OP_WRITE_64 = 5,
     IPC_LAZY_ENABLE_PEER_ACCESS = 1,
@@ -59,6 +60,9 @@ struct batch_mem_op {
     X(cuIpcOpenMemHandle, "_v2", void **, struct handle, unsigned)                                              \
     X(cuIpcCloseMemHandle, "", void *)                                                                          \
     X(cuStreamGetCaptureInfo, "_v2", void *, int *, uint64_t *, void *, void *, void *)                         \
+    X(cuUserObjectCreate, "", void **, void *, void (*)(void *), unsigned, unsigned)                            \
+    X(cuUserObjectRelease, "", void *, unsigned)                                                                \
+    X(cuGraphRetainUserObject, "", void *, void *, unsigned, unsigned)                                          \
     X(cuStreamBatchMemOp, "_v2", void *, unsigned, struct batch_mem_op *, unsigned)                             \
     X(cuEventRecordWithFlags, "", void *, void *, unsigned)                                                     \
     X(cuModuleLoadData, "", void **, const void *)                                                              \
@@ -212,6 +216,18 @@ static uint64_t capture(void *stream)
     return status ? id + 1 : 0;
 }
 
+static void give_to_graph(void *stream, void *object, void (*release)(void *object))
+{
+    void *graph = NULL, *user_object = NULL;
+    CALL(cuStreamGetCaptureInfo, stream, &(int){0}, NULL, &graph, NULL, NULL);
+    CALL(cuUserObjectCreate, &user_object, object, release, 1, USER_OBJECT_NO_DESTRUCTOR_SYNC);
+    CALL(cuGraphRetainUserObject, graph, user_object, 1, 0);
+    if (user_object)
+        cuUserObjectRelease(user_object, 1);
+    else
+        release(object);
+}
+
 static void copy(void *stream, void *to, const void *from, size_t bytes)
 {
     CALL(cuMemcpyAsync, to, from, bytes, stream);
@@ -304,6 +320,7 @@ const struct vendor cuda_vendor = {
     .locate = locate,
     .consume_error = consume_error,
     .capture = capture,
+    .give_to_graph = give_to_graph,
     .copy = copy,
     .mem_ops = enqueue_mem_ops,
     .record = record,

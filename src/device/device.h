@@ -173,7 +173,8 @@ struct work {
     } host_op;
     atomic_bool awaits_host_op; /* its caller waits for that to end */
     struct list in_proxy;
-    int references;
+
+    atomic_int references; /* of its caller, of the proxy while it is in_proxy, and of the graph that captured it */
 
     size_t bytes;    /* of this struct */
     size_t arrays[]; /* the counts and offsets of `call`, then those of host_op.call */
@@ -222,7 +223,10 @@ struct span {
 
 /* Copies the call and its arrays. Returns NULL if memory has run out. */
 struct work *work_create(struct device_context *context, const struct call *call);
-void work_destroy(struct work *work);
+void work_release(struct work *work); /* in any thread, even once its context is closed */
+
+/* A graph posts the address of a forwarded work at each launch, so it holds a reference. This selects the device. */
+void work_share_with_graph(struct work *work);
 
 /* Refuses buffers and streams that the device cannot use, and sets `capture` and `buffers`. */
 tutti_status work_check(struct work *work);

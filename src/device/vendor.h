@@ -80,6 +80,10 @@ struct vendor {
     void (*mem_ops)(void *stream, const struct mem_op *ops, int count);
     void (*record)(void *stream, void *event, bool is_external); /* as with CU_EVENT_RECORD_EXTERNAL */
 
+    /* Calls `release` once the graph that `stream` is capturing, its instances and their launches are all gone; or on a
+     * failure. That may be in a thread of the driver's. NULL if capture() only returns 0. */
+    void (*give_to_graph)(void *stream, void *object, void (*release)(void *object));
+
     /* A vendor without these uses the forward route. export(), import() and enable_peer() fail without an error. */
     int (*load_kernels)(void); /* returns the number of multiprocessors */
     void (*launch)(void *stream, enum kernel kernel, int blocks, const void *args);

@@ -21,7 +21,7 @@ struct work *work_create(struct device_context *context, const struct call *call
     struct work *work = pool_alloc(bytes);
     if (!work)
         return NULL;
-    *work = (struct work){*call, .context = context, .stream = context->stream, .bytes = bytes};
+    *work = (struct work){*call, .context = context, .stream = context->stream, .references = 1, .bytes = bytes};
     list_init(&work->in_proxy);
     if (call->varied) {
         keep_arrays(&work->call.send, work->arrays, ranks);
@@ -32,9 +32,24 @@ struct work *work_create(struct device_context *context, const struct call *call
     return work;
 }
 
-void work_destroy(struct work *work)
+void work_release(struct work *work)
 {
-    pool_free(work, work->bytes);
+    int references = work->references--;
+    assert(references > 0);
+    if (references == 1)
+        pool_free(work, work->bytes);
+}
+
+static void on_graph_destroyed(void *work)
+{
+    work_release(work);
+}
+
+void work_share_with_graph(struct work *work)
+{
+    device_select(work->context->device);
+    work->references++;
+    vendor->give_to_graph(work->stream, work, on_graph_destroyed);
 }
 
 static tutti_status check_address(const struct work *work, const void *address, const char *name,

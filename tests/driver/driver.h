@@ -50,7 +50,7 @@ struct mark {
 
 struct operation {
     struct operation *next;
-    enum { OP_COPY, OP_KERNEL, OP_WRITE, OP_WAIT, OP_FOLLOW, OP_RECORD_EXTERNAL, OP_WAIT_EXTERNAL } kind;
+    enum { OP_COPY, OP_KERNEL, OP_WRITE, OP_WAIT, OP_FOLLOW, OP_RECORD_EXTERNAL, OP_WAIT_EXTERNAL, OP_RELEASE } kind;
     uint64_t ticket; /* in the order of the calls */
     CUstream stream; /* in a graph, its branch */
     CUdeviceptr to, from;
@@ -61,7 +61,8 @@ struct operation {
     enum kernel kernel;
     void *args;
     size_t args_bytes;
-    struct grid *grid; /* once the kernel runs */
+    struct grid *grid;    /* once the kernel runs */
+    CUuserObject objects; /* that a graph has held */
 };
 
 /* How many of each branch's operations come before a point in a capture. */
@@ -100,6 +101,8 @@ struct CUgraph_st {
     int branch_count;
     CUstream branches[MAX_BRANCHES];
     struct clock clock;
+    int handles; /* its own, and its instances' */
+    CUuserObject objects;
 };
 
 /* ---- context.c ---- */
@@ -181,6 +184,7 @@ static inline bool has_passed(struct mark mark)
 CUresult capture_add(CUstream stream, struct operation operation);
 CUresult capture_follow(CUstream stream, CUevent event);
 CUresult capture_invalidate(CUgraph capture, CUresult error);
+void objects_release(CUuserObject objects);
 
 /* Precedes a call that may synchronize, which is an error during some captures. */
 CUresult captures_allow(void);

@@ -1,6 +1,14 @@
 /* Capture and replay. A graph is the list of its operations, in the order of the calls that made them. */
 #include "driver.h"
 
+/* The stand-in lets only one graph retain it, and only once. */
+struct CUuserObject_st {
+    CUuserObject next;
+    unsigned references;
+    CUhostFn destroy;
+    void *argument;
+};
+
 static CUgraph graphs;
 static _Thread_local CUstreamCaptureMode thread_mode;
 
@@ -78,8 +86,8 @@ CUresult cuStreamBeginCapture(CUstream hStream, CUstreamCaptureMode mode)
     NEED(hStream != hStream->context->legacy, STREAM_CAPTURE_UNSUPPORTED);
     NEED(!hStream->capture, ILLEGAL_STATE);
     CUgraph graph = zeroed(sizeof *graph);
-    *graph = (struct CUgraph_st){graphs, graphs ? graphs->id + 1 : 1, CU_STREAM_CAPTURE_STATUS_ACTIVE, mode,
-                                 .thread = pthread_self()};
+    *graph = (struct CUgraph_st){graphs, graphs ? graphs->id + 1 : 1, CU_STREAM_CAPTURE_STATUS_ACTIVE,
+                                 mode,   .thread = pthread_self(),    .handles = 1};
     join(hStream, graphs = graph);
     return CUDA_SUCCESS;
 }
@@ -107,24 +115,80 @@ CUresult cuStreamGetCaptureInfo_v2(CUstream stream, CUstreamCaptureStatus *statu
 {
     ENTER(false);
     TRY(stream_find(&stream));
-    NEED(!graph && !nodes && !node_count, NOT_SUPPORTED);
+    NEED(!nodes && !node_count, NOT_SUPPORTED);
     *status = stream->capture ? stream->capture->status : CU_STREAM_CAPTURE_STATUS_NONE;
     if (stream->capture && id)
         *id = stream->capture->id;
+    if (graph && *status == CU_STREAM_CAPTURE_STATUS_ACTIVE)
+        *graph = stream->capture;
     return CUDA_SUCCESS;
 }
 
-/* A graph is also its own CUgraphExec, and is never freed. */
+CUresult cuUserObjectCreate(CUuserObject *object_out, void *ptr, CUhostFn destroy, unsigned int initialRefcount,
+                            unsigned int flags)
+{
+    ENTER(false);
+    NEED(initialRefcount && flags == CU_USER_OBJECT_NO_DESTRUCTOR_SYNC, INVALID_VALUE);
+    *object_out = zeroed(sizeof **object_out);
+    **object_out = (struct CUuserObject_st){NULL, initialRefcount, destroy, ptr};
+    return CUDA_SUCCESS;
+}
+
+static void object_release(CUuserObject object, unsigned count)
+{
+    if ((object->references -= count))
+        return;
+    object->destroy(object->argument);
+    free(object);
+}
+
+void objects_release(CUuserObject objects)
+{
+    for (CUuserObject next; objects; objects = next) {
+        next = objects->next;
+        object_release(objects, 1);
+    }
+}
+
+CUresult cuUserObjectRelease(CUuserObject object, unsigned int count)
+{
+    ENTER(false);
+    NEED(object && count && count <= object->references, INVALID_VALUE);
+    object_release(object, count);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuGraphRetainUserObject(CUgraph graph, CUuserObject object, unsigned int count, unsigned int flags)
+{
+    ENTER(false);
+    NEED(graph && object && count == 1 && flags <= CU_GRAPH_USER_OBJECT_MOVE, INVALID_VALUE);
+    object->references += !flags;
+    object->next = graph->objects;
+    graph->objects = object;
+    return CUDA_SUCCESS;
+}
+
+/* A graph is also its own CUgraphExec. Events may still point to a destroyed one, so only its operations are freed. */
 CUresult cuGraphInstantiate(CUgraphExec *phGraphExec, CUgraph hGraph, unsigned long long flags)
 {
-    NEED(hGraph && !flags, INVALID_VALUE);
+    ENTER(false);
+    NEED(hGraph && hGraph->handles && !flags, INVALID_VALUE);
+    hGraph->handles++;
     *phGraphExec = (CUgraphExec)hGraph;
     return CUDA_SUCCESS;
 }
 
 CUresult cuGraphDestroy(CUgraph hGraph)
 {
-    return hGraph ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
+    ENTER(false);
+    NEED(hGraph && hGraph->handles, INVALID_VALUE);
+    if (--hGraph->handles)
+        return CUDA_SUCCESS;
+    for (struct operation *operation; (operation = hGraph->first); free(operation))
+        hGraph->first = operation->next;
+    if (hGraph->objects) /* behind its pending launches, which all end on this branch */
+        processor_enqueue(hGraph->branches[0], (struct operation){.kind = OP_RELEASE, .objects = hGraph->objects});
+    return CUDA_SUCCESS;
 }
 
 CUresult cuGraphExecDestroy(CUgraphExec hGraphExec)
@@ -138,6 +202,7 @@ CUresult cuGraphLaunch(CUgraphExec hGraphExec, CUstream hStream)
     uint64_t starts[MAX_BRANCHES];
     ENTER(false);
     TRY(stream_find(&hStream));
+    NEED(graph->handles, INVALID_VALUE);
     NEED(!hStream->capture, STREAM_CAPTURE_UNSUPPORTED);
     TRY(stream_submit(hStream, (struct operation){.kind = OP_FOLLOW, .mark = end_of(graph->branches[0])}));
     for (int branch = 0; branch < graph->branch_count; branch++) {

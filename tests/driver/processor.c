@@ -61,6 +61,8 @@ static bool step(CUstream stream)
     }
     if (operation->kind == OP_KERNEL)
         grid_finish(operation->grid);
+    if (operation->kind == OP_RELEASE)
+        objects_release(operation->objects);
     if (operation->kind == OP_COPY) {
         uint64_t bytes = take_step(operation, STEP_BYTES), start = operation->value - operation->done;
         memcpy(resolve(stream->context, operation->to + start, bytes, true),

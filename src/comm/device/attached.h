@@ -23,13 +23,13 @@ struct proxy {
     _Atomic uint32_t expected; /* a futex: the forwarded works that are enqueued and not complete */
 
     /* Under the engine's lock. */
-    struct list works;            /* whose host's side is pending, or that a graph may replay */
+    struct list works;            /* whose host's side is pending */
     struct work *_Atomic host_op; /* the forwarded collective that is in the communicator's queue */
 
     /* The thread's own. */
     struct proxy_lane {
         tutti_request *request; /* for a piece of a message */
-        struct work *work;
+        struct work *work;      /* from its first piece to its last */
         size_t piece;
     } lanes[HOST_LANES];
     struct kernel_wait {
@@ -92,8 +92,9 @@ tutti_status piece_submit(tutti_comm *comm, enum request_kind kind, int peer, st
 /* Counts a forwarded work in `expected`, and wakes the thread. */
 void proxy_expect(struct proxy *proxy);
 
-/* These need the engine's lock. proxy_queue() puts a collective's host_op in the communicator's queue. */
+/* These need the engine's lock. The first keeps a work until its host's side has ended, and the second puts a
+ * collective's host_op in the communicator's queue. */
+void proxy_hold(struct proxy *proxy, struct work *work);
 void proxy_queue(struct proxy *proxy, struct work *work);
-void work_release(struct work *work);
 
 #endif

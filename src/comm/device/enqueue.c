@@ -29,10 +29,8 @@ static void post_host_ops(struct work *works)
         struct proxy *proxy = proxy_of(work);
         if (work->forwards && work->capture)
             proxy->has_graphs = true;
-        if (!work_is_message(work) || work->forwards) {
-            list_append(&proxy->works, &work->in_proxy);
-            work->references++;
-        }
+        else if (work->forwards || !work_is_message(work))
+            proxy_hold(proxy, work);
         if (work->forwards)
             proxy_expect(proxy);
         else if (work_is_message(work))
@@ -135,6 +133,10 @@ static void enqueue_all(struct work *works)
         are_stale |= imports_are_stale(work->context);
     if (are_stale)
         contexts_reclaim(engine);
+    each_work(work, works)
+        if (work->forwards && work->capture)
+            work_share_with_graph(work);
+    fail_all(works, device_leave());
     works->awaits_host_op = waits_for_threads(works);
     post_host_ops(works);
     if (works->awaits_host_op)
@@ -155,9 +157,7 @@ static void release_all(struct work *works)
     for (struct work *work = works, *next; work; work = next) {
         tutti_comm *comm = comm_of(work);
         next = work->next;
-        engine_lock(comm->engine);
         work_release(work);
-        engine_unlock(comm->engine);
         comm_release(comm);
     }
 }
@@ -309,7 +309,6 @@ static struct call call_of(const tutti_request *request)
 static tutti_status submit_to_device(struct work *work)
 {
     comm_hold(comm_of(work));
-    work->references = 1;
     if (!group_depth)
         return enqueue(work);
     work->next = group_works;
@@ -334,7 +333,7 @@ tutti_status devices_submit(tutti_request *request, tutti_request **handle)
         *request->envelope = (tutti_envelope){call.root, 0, call.recv.bytes};
 
     if (status != TUTTI_OK) {
-        work_destroy(work);
+        work_release(work);
         refuse(status);
     } else if (context->device.vendor != TUTTI_HOST) {
         status = submit_to_device(work);
@@ -342,7 +341,7 @@ tutti_status devices_submit(tutti_request *request, tutti_request **handle)
         request->work = work;
         return request_submit(request, handle);
     } else {
-        work_destroy(work);
+        work_release(work);
         status = submit_pieces(request, handle);
     }
     request_end(request, status);

@@ -13,22 +13,30 @@ static const double watch_seconds = 0.01; /* between polls, with nothing to forw
 
 /* ---- Works ---- */
 
-void work_release(struct work *work)
+void proxy_hold(struct proxy *proxy, struct work *work)
 {
-    assert(holds_engine_lock && work->references > 0);
-    if (--work->references)
-        return;
-    list_remove(&work->in_proxy);
-    work_destroy(work);
+    assert(holds_engine_lock && list_is_empty(&work->in_proxy));
+    work->references++;
+    list_append(&proxy->works, &work->in_proxy);
 }
 
-/* Drops the reference that post_host_ops() took, unless a graph may post the work again. */
+/* The device waits for the host while it has a work posted, so the work's graph is alive until this has held it. */
+static void begin_host_side(struct proxy *proxy, struct work *work)
+{
+    if (!work->capture)
+        return;
+    engine_lock(proxy->comm->engine);
+    proxy_hold(proxy, work);
+    engine_unlock(proxy->comm->engine);
+}
+
 static void end_host_side(struct proxy *proxy, struct work *work)
 {
+    assert(holds_engine_lock && !list_is_empty(&work->in_proxy));
     if (work->forwards)
         proxy->expected--;
-    if (!work->forwards || !work->capture)
-        work_release(work);
+    list_remove(&work->in_proxy);
+    work_release(work);
 }
 
 /* ---- Collectives ---- */
@@ -65,6 +73,7 @@ static bool proxy_collective(struct proxy *proxy)
     struct work *work = proxy->host_op ? NULL : forward_take_work(&proxy->context);
     if (!work)
         return false;
+    begin_host_side(proxy, work);
     engine_lock(proxy->comm->engine);
     proxy->host_op = work;
     proxy_queue(proxy, work);
@@ -99,6 +108,7 @@ static bool finish_piece(struct proxy *proxy, int lane)
         engine_lock(proxy->comm->engine);
         end_host_side(proxy, own->work);
         engine_unlock(proxy->comm->engine);
+        own->work = NULL;
     }
     return true;
 }
@@ -109,8 +119,9 @@ static bool start_piece(struct proxy *proxy, int lane)
     struct work *work = forward_posted_work(&proxy->context, lane, own->piece);
     if (!work)
         return false;
-    assert(work->lane == lane && (own->piece == 0 || work == own->work));
-    own->work = work;
+    if (!own->work)
+        begin_host_side(proxy, own->work = work);
+    assert(work == own->work && work->lane == lane);
     size_t bytes = call_largest_block(&work->call, 1);
     struct span piece = {forward_slot(&proxy->context, lane, own->piece, SEND),
                          piece_size(bytes, own->piece, work->piece_bytes)};

@@ -1,6 +1,8 @@
 /* What works, and what is refused, with no fault. */
 #include "scenarios.h"
 
+#include <malloc.h>
+
 #define REFUSED(call, status, words)                                           \
     do {                                                                       \
         EXPECT(call, status);                                                  \
@@ -165,6 +167,39 @@ static void pass_on(struct rank *self, bool sends, bool receives)
         OK(tutti_recv(self->comm, self->spare, COUNT, TUTTI_UINT32, (self->rank + self->size - 1) % self->size, 0, NULL,
                       NULL));
     OK(tutti_group_end(NULL));
+}
+
+/* The graph is destroyed while its launches are pending, which CUDA allows. */
+static void capture_and_run(struct rank *self)
+{
+    enum { PAIRS = 100 };
+    fill(self, self->stream);
+    CUDA(cuStreamBeginCapture(self->stream, CU_STREAM_CAPTURE_MODE_THREAD_LOCAL));
+    OK(tutti_group_start());
+    for (int i = 0; i < PAIRS; i++) {
+        OK(tutti_send(self->comm, self->data + i, 1, TUTTI_UINT32, (self->rank + 1) % self->size, 0, NULL));
+        OK(tutti_recv(self->comm, self->spare + i, 1, TUTTI_UINT32, (self->rank + self->size - 1) % self->size, 0, NULL,
+                      NULL));
+    }
+    OK(tutti_group_end(NULL));
+    OK(sum(self, self->stream, COUNT, TUTTI_SUM));
+    CUgraphExec graph = gpu_end_capture(self->stream);
+    CUDA(cuGraphLaunch(graph, self->stream));
+    CUDA(cuGraphLaunch(graph, self->stream));
+    CUDA(cuGraphExecDestroy(graph));
+    check(self, self->stream, (uint32_t)self->size);
+}
+
+/* Prints how far the heap grows with each graph, in a program that captures every step anew. */
+void recaptured(struct rank *self)
+{
+    enum { WARM_STEPS = 4, STEPS = 16 };
+    double before = 0;
+    for (int step = -WARM_STEPS; step < STEPS; step++) {
+        before = step == 0 ? (double)mallinfo2().uordblks : before;
+        capture_and_run(self);
+    }
+    printf("%d|grew|%.0f\n", self->rank, ((double)mallinfo2().uordblks - before) / STEPS);
 }
 
 static void check_passed(struct rank *self, CUstream stream)
