@@ -7,7 +7,13 @@
 
 /* Sizes are multiples of FINE_STEP up to FINE_BYTES, where requests are, and powers of two from there on. */
 enum { FINE_ORDER = 10, FINE_BYTES = 1 << FINE_ORDER, FINE_STEP = 32, FINE_CLASSES = FINE_BYTES / FINE_STEP + 1 };
-enum { LARGEST_ORDER = 26, CLASSES = FINE_CLASSES + LARGEST_ORDER - FINE_ORDER, CACHE_LIMIT = 128 << 20 };
+enum { LARGEST_ORDER = 26, CLASSES = FINE_CLASSES + LARGEST_ORDER - FINE_ORDER };
+
+#ifdef __SANITIZE_ADDRESS__
+enum { CACHE_LIMIT = 0 }; /* a cached block would hide a use after its free */
+#else
+enum { CACHE_LIMIT = 128 << 20 };
+#endif
 
 struct block {
     struct block *next;
@@ -55,7 +61,7 @@ SHORT_PATH void pool_free(void *block, size_t bytes)
     size_t index = class_of(&bytes);
     if (likely(block && index < CLASSES)) {
         lock_acquire(&pool.lock);
-        if (likely(pool.cached_bytes < CACHE_LIMIT)) {
+        if (likely(pool.cached_bytes + bytes <= CACHE_LIMIT)) {
             ((struct block *)block)->next = pool.free_lists[index];
             pool.free_lists[index] = block;
             pool.cached_bytes += bytes;
