@@ -105,14 +105,7 @@ static int reduce_nonblocking(MPI_Comm comm)
 
 static void count_patterns(MPI_Comm comm)
 {
-    int found;
-    COUNT("32 MPI_Isend", 0, rank ? receive_many(comm, 0, 0) : send_many(comm))
-    COUNT("32 MPI_Irecv", 2, rank ? send_many(comm) : receive_many(comm, 0, 0))
-    COUNT("32 MPI_Irecv reversed", 2, rank ? send_many(comm) : receive_many(comm, 1, 0))
-    COUNT("32 MPI_Irecv with MPI_Waitany", 2, rank ? send_many(comm) : receive_many(comm, 0, 1))
-    COUNT("MPI_Iprobe", 0, MPI_Iprobe(MPI_ANY_SOURCE, 0, comm, &found, MPI_STATUS_IGNORE))
-    COUNT("MPI_Iallreduce", 3, reduce_nonblocking(comm))
-
+    /* This comes before the bursts, after which the journal would time it or not, by how fast they had run. */
     static float gaps[4 * IN_FLIGHT];
     int offsets[IN_FLIGHT];
     MPI_Datatype type;
@@ -123,6 +116,14 @@ static void count_patterns(MPI_Comm comm)
     COUNT("MPI_Send of 32 blocks", 0,
           rank ? MPI_Recv(gaps, 1, type, 0, 0, comm, MPI_STATUS_IGNORE) : MPI_Send(gaps, 1, type, 1, 0, comm))
     MPI_Type_free(&type);
+
+    int found;
+    COUNT("32 MPI_Isend", 0, rank ? receive_many(comm, 0, 0) : send_many(comm))
+    COUNT("32 MPI_Irecv", 2, rank ? send_many(comm) : receive_many(comm, 0, 0))
+    COUNT("32 MPI_Irecv reversed", 2, rank ? send_many(comm) : receive_many(comm, 1, 0))
+    COUNT("32 MPI_Irecv with MPI_Waitany", 2, rank ? send_many(comm) : receive_many(comm, 0, 1))
+    COUNT("MPI_Iprobe", 0, MPI_Iprobe(MPI_ANY_SOURCE, 0, comm, &found, MPI_STATUS_IGNORE))
+    COUNT("MPI_Iallreduce", 3, reduce_nonblocking(comm))
 
     MPI_Win win; /* Valgrind cannot map a peer's part, but a rank's own takes the same path */
     long *base, one = 1, old;
