@@ -368,9 +368,16 @@ def test_the_host_forwards_a_group_while_it_is_enqueued(run_scenario, layout):
 @pytest.mark.tsan
 @pytest.mark.parametrize("layout", ["hierarchy", "forward", "streams"])
 def test_a_destroyed_graph_takes_its_operations_along(standin, run_scenario, layout):
-    """The host's records of one graph take over 100 KiB. The stand-in keeps about 8 KiB of each."""
+    """The host's records of one graph take over 100 KiB. The stand-in keeps about 8 KiB of each. The sanitizers have
+    heaps of their own, which show no growth; they check that nothing is freed too soon."""
     reports = run_scenario("recaptured", layout)
     assert [int(growth) < 50 * KIB for _, growth in reports.values()] == [True] * 3, reports
+
+
+@pytest.mark.asan
+@pytest.mark.parametrize("layout", ["hierarchy", "forward", "streams"])
+def test_graphs_drain_and_are_destroyed_after_a_failure(run_scenario, layout):
+    assert run_scenario("graphs_after_abort", layout) == {}
 
 
 @pytest.mark.parametrize("layout", ["threads", "processes", "hierarchy"])

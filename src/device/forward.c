@@ -130,14 +130,16 @@ void forward_copy(const struct work *work, size_t piece, enum call_side side, vo
 
 /* ---- The host's side ---- */
 
-/* The spans of a large communicator would not fit a kernel's arguments, so the kernel waits for them here. */
+/* The spans of a large communicator would not fit a kernel's arguments, so the kernel waits for them here.
+ * After a failure it waits for nothing else, and then any other work may be gone with its graph, and is not read. */
 struct work *forward_take_work(const struct device_context *context)
 {
     struct host_words *words = context->words;
     if (!load_relaxed(&words->work))
         return NULL;
-    struct work *work = (struct work *)atomic_exchange(&words->work, 0); /* pairs with announce() */
-    if (work->call.varied && context->has_kernels) {
+    uint64_t word = atomic_exchange(&words->work, 0); /* pairs with announce() */
+    struct work *work = (struct work *)(word & ~(uint64_t)WAITS_FOR_SPANS);
+    if (word & WAITS_FOR_SPANS) {
         call_list_spans(&work->call, context->team->size, spans_of(context));
         store_release(&words->has_spans, true); /* pairs with has_spans() */
     }

@@ -20,7 +20,7 @@ void proxy_hold(struct proxy *proxy, struct work *work)
     list_append(&proxy->works, &work->in_proxy);
 }
 
-/* The device waits for the host while it has a work posted, so the work's graph is alive until this has held it. */
+/* Until release_device(), a device waits for the work that it has posted, so the work's graph is still alive. */
 static void begin_host_side(struct proxy *proxy, struct work *work)
 {
     if (!work->capture)

@@ -81,6 +81,8 @@ struct mismatch {
     uint64_t is_same_call, sent_bytes;
 };
 
+enum { WAITS_FOR_SPANS = 1 }; /* added to the address in host_words.work */
+
 /* Between a rank's device and its proxy thread. */
 struct host_words {
     struct slot_flags slots[HOST_LANES][SLOTS];

@@ -83,7 +83,8 @@ FUNCTION void announce(const struct step *step)
     if (step->op->lane || !step->op->post || step->chunk)
         return;
     STORE(uint64_t, &step->rank->host->scalar, own_scalar(step->op));
-    flag_store_release(&step->rank->host->work, step->op->post); /* pairs with forward_take_work() */
+    uint64_t word = step->op->post + (step->op->layout == BLOCKS_PINNED ? WAITS_FOR_SPANS : 0);
+    flag_store_release(&step->rank->host->work, word); /* pairs with forward_take_work() */
 }
 
 FUNCTION bool has_spans(const struct step *step)

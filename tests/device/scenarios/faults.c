@@ -82,6 +82,25 @@ void aborted(struct rank *self)
     go_on_and_report(self);
 }
 
+/* Each launch ends without the host, and its graph is destroyed at once. */
+void graphs_after_abort(struct rank *self)
+{
+    enum { GRAPHS = 4, LENGTH = 16 };
+    CUgraphExec graphs[GRAPHS];
+    for (int i = 0; i < GRAPHS; i++)
+        graphs[i] = capture_sum(self, LENGTH);
+    OK(tutti_barrier(self->host, NULL));
+    OK(tutti_comm_abort(self->comm, "for the test"));
+    EXPECT(tutti_comm_status(self->comm), TUTTI_ERR_ABORTED);
+    for (int i = 0; i < GRAPHS; i++) {
+        fill(self, self->stream);
+        sleep_for(0.15); /* for the proxy thread to poll only seldom */
+        CUDA(cuGraphLaunch(graphs[i], self->stream));
+        CUDA(cuGraphExecDestroy(graphs[i]));
+        check_all_ones(self, self->data, LENGTH);
+    }
+}
+
 void absent(struct rank *self)
 {
     OK(tutti_comm_set_timeout(self->comm, 0.5));

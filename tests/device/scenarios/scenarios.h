@@ -22,7 +22,7 @@ struct rank {
     X(stuck_stream) X(destroyed) X(killed) X(killed_in_graph) X(plain) X(attach_beside_wait) \
     X(long_group_of_one_rank) X(freed_while_pending) X(failed_broadcast) X(polled_graph) X(long_group) X(ring) X(chain) \
     X(mapped_buffers) X(partial_sums) X(never_asks) X(reused_buffer) X(overwritten) X(any_order) X(unlaunched_graph) \
-    X(first_is_stopped) X(cycle_beside_graph) X(recaptured)
+    X(first_is_stopped) X(cycle_beside_graph) X(recaptured) X(graphs_after_abort)
 /* clang-format on */
 
 #define DECLARE(name) void name(struct rank *self);
