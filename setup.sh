@@ -28,6 +28,7 @@ full_torch_packages=(
     deepspeed==0.20.4 lightning==2.6.6 'ray[train]==2.61.0'
     torchft-nightly==2026.10.26 # in 0.2.0, DDP's hook crashes when a replica is lost
     opentelemetry-sdk==1.45.0   # torchft imports a class that 1.46 lacks
+    expecttest==0.3.0           # for torch's own suite
 )
 jax_version=0.10.2
 lint_python_packages=(ruff==0.17.8 mypy==2.5.0)
