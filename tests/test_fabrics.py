@@ -14,7 +14,7 @@ import pytest
 from prebuilt import CACHE
 from test_faults import draw_runs, perform_all
 from test_network import QUICK, assert_right, counted, failure, filter_packets, wait_until
-from test_rails import MB, Job, broken
+from test_rails import MB, STOPPED, Job, broken
 
 pytestmark = pytest.mark.checked
 
@@ -509,7 +509,7 @@ def test_peer_that_does_not_read_is_no_fault(start, member, fabric, tmp_path):
         job.ranks[1].send_signal(signal.SIGSTOP)
         time.sleep(2)
         job.ranks[1].send_signal(signal.SIGCONT)
-        job.finish(r"(.* has waited .* for rank 1 .* is stopped.*\n)?")
+        job.finish(f"({STOPPED})?")
 
 
 @on(full=["ucx"])

@@ -66,8 +66,8 @@ def test_one_setting_gives_gloos_results_and_tutti_carries_them(build, launch, p
     check(ranks, launch(ranks, *program, "compute", f"--then={trace}").stdout)
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
     calls = [(event["name"], event["args"].get("arguments")) for event in events]
-    assert calls.count(("allreduce", f"{GRADIENT_VALUES} float32, sum")) == STEPS * ranks
-    assert {"allgather", "reduce_scatterv", "send", "recv"} <= {name for name, _ in calls}
+    assert calls.count(("MPI_Allreduce", f"{GRADIENT_VALUES} float32, sum")) == STEPS * ranks
+    assert {"MPI_Allgather", "MPI_Reduce_scatter", "MPI_Isend", "MPI_Irecv"} <= {name for name, _ in calls}
 
 
 def test_under_tuttis_mpirun_with_numbers_that_are_not_the_ranks(build, bed, run, program, check):

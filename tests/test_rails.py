@@ -16,6 +16,8 @@ pytestmark = pytest.mark.checked
 
 asan, slow = pytest.mark.asan, pytest.mark.full
 MB = 1_000_000
+# The line with the rank's stack follows the warning, unless the wait ends before it has been read.
+STOPPED = r".* has waited .* for rank 1 .*, which is stopped.*\n(.*: warning: rank 1('s stack| is in) .*\n)?"
 FAULT = r".*: warning: the tcp rail from eth{} to 10\.77\.{}\.\d \(host host\d, pid \d+\) has failed: .*\n"
 
 
@@ -245,7 +247,7 @@ def test_peer_that_does_not_read_is_no_fault(start, build, full):
         time.sleep(8 if full else 2)
         ranks[1].send_signal(signal.SIGCONT)
         for rank in ranks:
-            assert re.fullmatch(r"(.* has waited .* for rank 1 .*, which is stopped\n)?", rank.finish().stderr)
+            assert re.fullmatch(f"({STOPPED})?", rank.finish().stderr)
 
 
 @pytest.mark.parametrize("is_cut", [False, True])

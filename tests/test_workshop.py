@@ -82,7 +82,7 @@ def test_an_old_cuda_toolkit_does_not_stop_the_build(run, tmp_path):
     nvcc.write_text('#!/bin/sh\n[ "$1" = --version ] && echo "Cuda compilation tools, release 11.5, V11.5.119"\n')
     nvcc.chmod(0o755)
     result = run("cmake", "-GNinja", "-S", ROOT, "-B", tmp_path / "build", f"-DTUTTI_NVCC={nvcc}")
-    assert "CUDA 11.5, and the kernels need 12.0" in " ".join(result.stderr.split())
+    assert "CUDA 11.5, and the kernels need 12.1" in " ".join(result.stderr.split())
     assert "fatbin" not in (tmp_path / "build/build.ninja").read_text()
 
 
