@@ -385,6 +385,17 @@ def check_monitored_barrier():
     dist.barrier()
 
 
+def check_an_early_abort_fails_no_other_ranks_new_group():
+    for _ in range(20):
+        group = dist.new_group()
+        if rank == 0:
+            dist.distributed_c10d._abort_process_group(group)
+        else:
+            with raises(dist.DistBackendError, "rank 0.*aborted"):
+                group.allreduce([torch.zeros(1)]).wait()
+    dist.barrier()
+
+
 def check_status_shows_the_names():
     failing_group("experts")
     if rank == 0:

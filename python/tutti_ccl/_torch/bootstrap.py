@@ -1,5 +1,6 @@
 """How the ranks of a group find each other through torch's store."""
 
+import contextlib
 import os
 import secrets
 from datetime import timedelta
@@ -72,5 +73,7 @@ def _join(
             store.set(_REPLY + requests[start : start + _NONCE_DIGITS], comm_id)
         answered, pause = len(requests), min(pause * 1.2, 0.05)
     joined.wait()
-    # No rank may request the id of its next group while rank 0 still answers requests for this one.
-    comm.start(BARRIER, None, 0, 0, 0, BYTE, 0, 0).wait()
+    # No rank may request the id of its next group while rank 0 still answers requests for this one. A rank that is
+    # past the barrier may abort the group while others are in it; the group exists then, and its first call says why.
+    with contextlib.suppress(dist.DistBackendError):
+        comm.start(BARRIER, None, 0, 0, 0, BYTE, 0, 0).wait()
