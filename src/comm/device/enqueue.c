@@ -47,8 +47,10 @@ static void post_host_ops(struct work *works)
 
 static void fail_all(struct work *works, tutti_status status)
 {
+    if (status == TUTTI_OK)
+        return;
     const char *cause = TEXT("%s", tutti_last_error());
-    for (struct work *work = works; work && status != TUTTI_OK; work = work->next)
+    each_work(work, works)
         device_fail(comm_of(work), fail(status, "%s", cause), call_kind_name(work->call.kind));
 }
 
