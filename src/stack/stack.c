@@ -96,7 +96,8 @@ static void reader_close(struct reader *reader)
 {
     if (reader->request != MAP_FAILED)
         munmap(reader->request, sizeof *reader->request);
-    proc_close(reader->child.request);
+    if (reader->child.request >= 0) /* not proc_close(): ThreadSanitizer has seen this one used */
+        close(reader->child.request);
     proc_close(reader->child.memory);
 }
 

@@ -1,6 +1,7 @@
 /* checkpoint FILE: an NCCL program whose rank 0 is busy until that file is there. After a start in real time, the clock
  * of rank 1 runs fast, and it makes the file once it has waited for a quarter of an hour. */
-#include <dlfcn.h>
+#include "next.h"
+
 #include <fcntl.h>
 #include <linux/futex.h>
 #include <nccl.h>
@@ -28,8 +29,6 @@ static struct timespec timespec_of(int64_t nanoseconds)
 {
     return (struct timespec){nanoseconds / GIGA, nanoseconds % GIGA};
 }
-
-#define NEXT(name) (__extension__(__typeof__(name) *) dlsym(RTLD_NEXT, #name))
 
 /* NOLINTBEGIN(readability-inconsistent-declaration-parameter-name): the C library's are reserved */
 int clock_gettime(clockid_t clock, struct timespec *time)

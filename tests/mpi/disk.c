@@ -1,22 +1,23 @@
 #include "disk.h"
 
+#include "../engine/next.h"
+
 #include <errno.h>
 #include <fcntl.h>
 #include <linux/magic.h>
 #include <sys/stat.h>
-#include <sys/syscall.h>
 #include <sys/vfs.h>
 #include <unistd.h>
 
 struct disk disk;
 static atomic_int written_descriptor = -1;
 
-static ssize_t call(long number, int descriptor, uintptr_t buffer, size_t bytes, off_t offset)
+static ssize_t call(bool writes, int descriptor, void *buffer, size_t bytes, off_t offset)
 {
     uint32_t draw = mix((uint32_t)disk.calls++, 3);
     if ((long)bytes > disk.largest_call)
         disk.largest_call = (long)bytes;
-    for (size_t i = 0; number == SYS_pwrite64 && disk.owned && i < bytes; i++)
+    for (size_t i = 0; writes && disk.owned && i < bytes; i++)
         if (!disk.owned[(size_t)offset + i])
             fail("a write of %zu bytes at %ld covers byte %zu, which is in a gap", bytes, offset, (size_t)offset + i);
     disk.direct_calls += disk.is_fuse && fcntl(descriptor, F_GETFL) & O_DIRECT;
@@ -24,22 +25,22 @@ static ssize_t call(long number, int descriptor, uintptr_t buffer, size_t bytes,
         return errno = EINTR, -1;
     if (disk.is_flaky && draw % 4 == 1 && bytes)
         bytes = 1 + draw / 4 % bytes;
-    if (number == SYS_pwrite64 && disk.full_from && offset >= disk.full_from)
+    if (writes && disk.full_from && offset >= disk.full_from)
         return errno = ENOSPC, -1;
-    if (number == SYS_pwrite64 && disk.full_from && bytes > (size_t)(disk.full_from - offset))
+    if (writes && disk.full_from && bytes > (size_t)(disk.full_from - offset))
         bytes = (size_t)(disk.full_from - offset);
-    return syscall(number, descriptor, buffer, bytes, offset);
+    return writes ? NEXT(pwrite)(descriptor, buffer, bytes, offset) : NEXT(pread)(descriptor, buffer, bytes, offset);
 }
 
 ssize_t pread(int fd, void *buf, size_t nbytes, off_t offset)
 {
-    return call(SYS_pread64, fd, (uintptr_t)buf, nbytes, offset);
+    return call(false, fd, buf, nbytes, offset);
 }
 
 ssize_t pwrite(int fd, const void *buf, size_t n, off_t offset)
 {
     written_descriptor = fd;
-    ssize_t result = call(SYS_pwrite64, fd, (uintptr_t)buf, n, offset);
+    ssize_t result = call(true, fd, (void *)buf, n, offset);
     CHECK(!disk.is_shrinking || ftruncate(fd, 0) == 0);
     return result;
 }
@@ -47,18 +48,18 @@ ssize_t pwrite(int fd, const void *buf, size_t n, off_t offset)
 int fsync(int fd)
 {
     disk.syncs++;
-    return disk.sync_error ? (errno = disk.sync_error, -1) : (int)syscall(SYS_fsync, fd);
+    return disk.sync_error ? (errno = disk.sync_error, -1) : NEXT(fsync)(fd);
 }
 
 int close(int fd)
 {
-    int result = (int)syscall(SYS_close, fd);
+    int result = NEXT(close)(fd);
     return disk.close_error && fd == written_descriptor ? (errno = disk.close_error, -1) : result;
 }
 
 int fstatfs(int fildes, struct statfs *buf)
 {
-    int result = (int)syscall(SYS_fstatfs, fildes, buf);
+    int result = NEXT(fstatfs)(fildes, buf);
     if (disk.is_remote)
         buf->f_type = NFS_SUPER_MAGIC;
     if (disk.is_fuse)
@@ -72,7 +73,7 @@ ssize_t fgetxattr(int fd, const char *name, void *value, size_t room); /* the he
 ssize_t fgetxattr(int fd, const char *name, void *value, size_t room)
 {
     if (!disk.layout || strcmp(name, "lustre.lov") != 0)
-        return syscall(SYS_fgetxattr, fd, name, value, room);
+        return NEXT(fgetxattr)(fd, name, value, room);
     CHECK(room >= disk.layout_bytes);
     memcpy(value, disk.layout, disk.layout_bytes);
     return (ssize_t)disk.layout_bytes;
